@@ -1,0 +1,20 @@
+from . import epilogues as epilogues
+from . import lang as lang
+from . import layouts as layouts
+from . import operators as operators
+from . import transforms as transforms
+from .api import gemm as gemm
+from .api import matmul as matmul
+from .component import Array as Array
+from .component import Scalar as Scalar
+from .epilogues import Epilogue as Epilogue
+from .kernels.schedule import Schedule as Schedule
+from .lang import TraceError as TraceError
+from .lang.symbol import indices as indices
+from .layouts import Layout as Layout
+from .operators import Operator as Operator
+from .plan import Plan as Plan
+from .spec import Gemm as Gemm
+from .transforms import Transform as Transform
+
+__version__: str

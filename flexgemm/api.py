@@ -1,0 +1,44 @@
+"""The entry points."""
+
+from typing import Any
+
+from .calling.dispatch import call
+from .calling.keys import scalar_type
+from .epilogues import Linear
+
+
+def matmul(a: Any, b: Any, *operands: Any, out: Any = None, stream: Any = None, **fields: Any) -> Any:
+    """The matrix product, with the shapes of `numpy.matmul`. It is `Gemm(**fields)(a, b, *operands, ...)`.
+
+    `a` and `b` are arrays of NumPy, PyTorch or CuPy, or layouts of them, and the result is of the same kind.
+    `operands` are further arrays and scalars for the epilogue. `out` receives the result; it may overlap any input.
+    Work on device arrays is queued on `stream`, by default their framework's current one, and is not waited for.
+    """
+    return call(a, b, operands, fields, out, stream)
+
+
+def gemm(
+    a: Any,
+    b: Any,
+    c: Any,
+    *operands: Any,
+    alpha: Any = 1,
+    beta: Any = 0,
+    out: Any = None,
+    stream: Any = None,
+    **fields: Any,
+) -> Any:
+    """`c = alpha * a @ b + beta * c`, in place, or into `out` if that is given. An epilogue then gets that sum.
+
+    As in BLAS, `c` is not read if `beta` is zero, nor are `a` and `b` if `alpha` is.
+    """
+    if c is None or isinstance(c, list | tuple) or scalar_type(c) is not None:
+        raise TypeError(f"c must be an array, not {type(c).__name__}")
+    fields["epilogue"] = Linear(_factor(alpha, "alpha"), _factor(beta, "beta"), fields.get("epilogue"))
+    return call(a, b, (c, *operands), fields, c if out is None else out, stream)
+
+
+def _factor(value: Any, name: str) -> Any:
+    if scalar_type(value) is None:
+        raise TypeError(f"{name} must be a real scalar, not {value!r:.60}")
+    return value or None

@@ -1,0 +1,89 @@
+"""NVRTC, and the cache of what it made. Neither needs a GPU."""
+
+import contextlib
+import functools
+import hashlib
+import io
+import os
+import re
+import warnings
+from pathlib import Path
+
+import attrs
+from cuda.bindings import nvrtc
+from cuda.core import Program, ProgramOptions
+from cuda.core.utils import FileStreamProgramCache
+
+CACHE_BYTES = 512 * 2**20
+_PTXAS_OPTIONS = ["-v"]
+
+
+@attrs.frozen
+class Binary:
+    """A cubin, and what the assembler said about it."""
+
+    cubin: bytes = attrs.field(repr=False)
+    log: str
+
+    @property
+    def registers(self) -> int:
+        return int(re.findall(r"Used (\d+) registers", self.log)[0])
+
+    @property
+    def spilled_bytes(self) -> int:
+        return sum(map(int, re.findall(r"(\d+) bytes spill stores", self.log)))
+
+    @property
+    def serialised(self) -> bool:
+        """Whether the assembler gave up overlapping the wgmmas, which leaves a kernel right but slow."""
+        return "instructions are serialized" in self.log
+
+
+def nvrtc_version() -> str:
+    return ".".join(map(str, nvrtc.nvrtcVersion()[1:]))
+
+
+def cache_folder() -> Path:
+    if folder := os.environ.get("FLEXGEMM_CACHE_DIR"):
+        return Path(folder)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "flexgemm"
+
+
+@functools.cache
+def _store(folder: Path) -> FileStreamProgramCache:
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return FileStreamProgramCache(folder / "kernels", max_size_bytes=CACHE_BYTES)
+
+
+def cubin(source: str, arch: str) -> Binary:
+    """Compile `source`, unless the disk cache has it. A damaged entry is rebuilt; a cache that fails is done without."""
+    key = "\n".join(["cubin 1", nvrtc_version(), arch, *_PTXAS_OPTIONS, source])
+    with contextlib.suppress(OSError, KeyError):
+        entry = _store(cache_folder())[key]  # a digest of the rest; the log; a zero; the cubin
+        if hashlib.sha256(entry[32:]).digest() == entry[:32]:
+            log, _, code = entry[32:].partition(b"\0")
+            return Binary(code, log.decode())
+    logs = io.StringIO()
+    with warnings.catch_warnings(action="ignore"):  # that there is no driver, which compiling does not need
+        program = Program(
+            source, "c++", ProgramOptions(arch=arch, std="c++17", ptxas_options=_PTXAS_OPTIONS, minimal=True)
+        )
+        binary = Binary(bytes(program.compile("cubin", logs=logs).code), logs.getvalue().replace("\0", ""))
+    payload = binary.log.encode() + b"\0" + binary.cubin
+    with contextlib.suppress(OSError):
+        _store(cache_folder())[key] = hashlib.sha256(payload).digest() + payload
+    return binary
+
+
+def ptx(source: str, arch: str) -> str:
+    """The PTX for `source`. It goes through the bindings, since `cuda.core` gives PTX only where there is a driver."""
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
+    options = [f"--gpu-architecture={arch.replace('sm', 'compute')}".encode(), b"--std=c++17", b"--minimal"]
+    try:
+        if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
+            cubin(source, arch)  # raises, with the compiler's log
+        text = bytes(nvrtc.nvrtcGetPTXSize(program)[1])
+        nvrtc.nvrtcGetPTX(program, text)
+        return text.rstrip(b"\0").decode()
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)

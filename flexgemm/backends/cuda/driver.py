@@ -1,0 +1,53 @@
+"""Starting the CUDA driver, and its errors."""
+
+import functools
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+REQUIRED_VERSION = 13000
+
+
+class CudaError(RuntimeError):
+    """The driver refused a call."""
+
+
+def check(result: tuple[Any, ...]) -> Any:
+    """The value from a driver call, which returns its status first."""
+    status, *values = result
+    if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise MemoryError("the GPU is out of memory")
+    if status:
+        raise CudaError(f"{status.name}: {cu.cuGetErrorString(status)[1].decode()}")
+    return values[0] if values else None
+
+
+@functools.cache
+def installed() -> bool:
+    """Whether the driver's library exists, working or not."""
+    try:
+        cu.cuDriverGetVersion()
+    except RuntimeError:
+        return False
+    return True
+
+
+def version() -> str:
+    number = check(cu.cuDriverGetVersion())
+    return f"{number // 1000}.{number % 1000 // 10}"
+
+
+@functools.cache
+def start() -> None:
+    if not installed():
+        raise CudaError("no NVIDIA driver was found; install version 580 or later, or set FLEXGEMM_DEVICE=emulator")
+    check(cu.cuInit(0))
+    if check(cu.cuDriverGetVersion()) < REQUIRED_VERSION:
+        raise CudaError(f"this driver supports CUDA {version()}; flexgemm needs CUDA 13, from driver 580 on")
+
+
+def current_ordinal() -> int:
+    """The GPU that this thread is using, or else the first."""
+    start()
+    status, device = cu.cuCtxGetDevice()
+    return 0 if status else int(device)

@@ -1,0 +1,144 @@
+"""The IR's types, constants and elementwise functions, as header-free CUDA C++."""
+
+import math
+
+import numpy as np
+
+from ...lang import dtypes as dt
+from ...lang.dtypes import FLOATS, NARROW_FLOATS, DType, boolean, f32, f64
+
+TYPES: dict[DType, str] = {
+    boolean: "bool",
+    dt.i32: "int",
+    f32: "float",
+    f64: "double",
+    **{
+        getattr(dt, name): name
+        for name in ("i8", "i16", "i64", "u8", "u16", "u32", "u64", "f16", "bf16", "e4m3", "e5m2")
+    },
+}
+
+PRELUDE = """\
+typedef signed char i8; typedef short i16; typedef long long i64;
+typedef unsigned char u8; typedef unsigned short u16; typedef unsigned u32; typedef unsigned long long u64;
+typedef u16 f16, bf16; typedef u8 e4m3, e5m2;  // narrow floats are carried as their bits
+struct __align__(64) TensorMap { u64 opaque[16]; };
+#define DEVICE __device__ __forceinline__
+#define FOR(i, n) _Pragma("unroll") for (int i = 0; i < n; ++i)
+extern __shared__ __align__(1024) char shared_memory[];
+"""
+
+# Functions whose NumPy meaning is not C's. Each is printed only if it is used.
+HELPERS = {
+    "floor_divide": "template <class T> DEVICE T floor_divide(T a, T b) {\n"
+    "  return b == 0 ? 0 : a / b - (a % b != 0 && (a < 0) != (b < 0));\n}",
+    "modulo": "template <class T> DEVICE T modulo(T a, T b) {\n"
+    "  return b == 0 ? 0 : a % b + (a % b != 0 && (a < 0) != (b < 0) ? b : 0);\n}",
+    "float_modulo": "template <class T> DEVICE T float_modulo(T a, T b) {\n"
+    "  T r = fmod(a, b);\n  return r == 0 ? copysign(r, b) : (r < 0) != (b < 0) ? r + b : r;\n}",
+    "float_floor_divide": "template <class T> DEVICE T float_floor_divide(T a, T b) {\n"
+    "  T r = fmod(a, b);\n  return b == 0 ? a / b : rint((a - r) / b) - (r != 0 && (r < 0) != (b < 0));\n}",
+    "integer_power": "template <class T> DEVICE T integer_power(T a, T b) {\n"
+    "  u64 r = 1, x = a;\n  for (; b > 0; b >>= 1, x *= x) if (b & 1) r *= x;\n  return r;\n}",
+    "shift_left": "template <class T> DEVICE T shift_left(T a, T b) { return u64(b) < 8 * sizeof(T) ? u64(a) << b : 0; }",
+    "shift_right": "template <class T> DEVICE T shift_right(T a, T b) {\n"
+    "  return u64(b) < 8 * sizeof(T) ? a >> b : a < 0 ? -1 : 0;\n}",
+    "sign": "template <class T> DEVICE T sign(T x) { return x > 0 ? T(1) : x < 0 ? T(-1) : x == 0 ? T(0) : x; }",
+    "logaddexp": "template <class T> DEVICE T logaddexp(T a, T b) {\n"
+    "  return a == b ? a + T(0.6931471805599453) : (a > b ? a : b) + log1p(exp(-fabs(a - b)));\n}",
+    **{
+        name: f"DEVICE float {name}(float a, float b) {{\n"
+        f'  float r;\n  asm("{name[:3]}.NaN.f32 %0, %1, %2;" : "=f"(r) : "f"(a), "f"(b));\n  return r;\n}}\n'
+        f"DEVICE double {name}(double a, double b) {{ return a {sign} b || a != a ? a : b; }}"
+        for name, sign in (("maximum", ">"), ("minimum", "<"))
+    },
+}
+
+_INFIX = {
+    "add": "+", "subtract": "-", "multiply": "*", "divide": "/", "bitwise_and": "&", "bitwise_or": "|",
+    "bitwise_xor": "^", "equal": "==", "not_equal": "!=", "less": "<", "less_equal": "<=", "greater": ">",
+    "greater_equal": ">=", "logical_and": "&&", "logical_or": "||",
+}  # fmt: skip
+_ANY = {
+    **{name: f"({{0}} {sign} {{1}})" for name, sign in _INFIX.items()},
+    "negative": "(-{0})",
+    "positive": "{0}",
+    "invert": "(~{0})",
+    "logical_not": "(!{0})",
+    "logical_xor": "(!{0} != !{1})",
+    "where": "({0} ? {1} : {2})",
+}
+_RENAMED_FOR_FLOATS = {
+    "absolute": "fabs", "power": "pow", "remainder": "float_modulo", "floor_divide": "float_floor_divide",
+    "arctan2": "atan2", **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
+}  # fmt: skip
+_FOR_INTEGERS = {
+    "absolute": "({0} < 0 ? -{0} : {0})",
+    "fma": "{T}({U}({0}) * {U}({1}) + {U}({2}))",
+    **dict.fromkeys(("maximum", "fmax"), "max({0}, {1})"),
+    **dict.fromkeys(("minimum", "fmin"), "min({0}, {1})"),
+    **dict.fromkeys(("floor", "ceil", "trunc"), "{0}"),
+    **dict.fromkeys(("isnan", "isinf"), "false"),
+    "isfinite": "true",
+}
+_RENAMED_FOR_INTEGERS = {
+    "remainder": "modulo",
+    "power": "integer_power",
+    "left_shift": "shift_left",
+    "right_shift": "shift_right",
+}
+_FROM_BITS = {f32: "__int_as_float", f64: "__longlong_as_double"}
+_TO_BITS = {f32: "__float_as_int", f64: "__double_as_longlong"}
+
+
+def literal(value: np.ndarray | np.generic) -> str:
+    dtype = value.dtype
+    if dtype == boolean:
+        return "true" if value else "false"
+    if dtype in FLOATS and (dtype in NARROW_FLOATS or not math.isfinite(value)):
+        return f"{_FROM_BITS.get(dtype, TYPES[dtype])}({int(value.view(dt.unsigned(dtype.itemsize))):#x})"
+    if dtype in FLOATS:
+        text = str(np.float32(value)) + "f" if dtype == f32 else repr(float(value))
+    elif dtype.itemsize < 4 or value == np.iinfo(dtype).min != 0:
+        return f"{TYPES[dtype]}({int(value) % 2 ** (8 * dtype.itemsize)}u)"
+    else:
+        text = f"{int(value)}{'u' * (dtype.kind == 'u')}{'ll' * (dtype.itemsize == 8)}"
+    return f"({text})" if text.startswith("-") else text
+
+
+def bare(code: str) -> str:
+    """Without its outermost parentheses. Every expression printed here is a name, a call, or wholly enclosed."""
+    return code[1:-1] if code.startswith("(") else code
+
+
+def expression(
+    function: str, operands: list[str], taken: DType, given: DType, constant: int | None, helpers: set[str]
+) -> str:
+    """`function` of operands of type `taken`, the last of which may be a known integer. Notes the helpers it uses."""
+    name = TYPES[given]
+    if function == "cast":
+        return operands[0] if taken == given else f"{name}({bare(operands[0])})"
+    if function == "bitcast":
+        bits = f"{_TO_BITS[taken]}({bare(operands[0])})" if taken in _TO_BITS else operands[0]
+        return f"{_FROM_BITS.get(given, name)}({bare(bits)})"
+    if taken == boolean and function == "invert":
+        function = "logical_not"
+    template = _ANY.get(function) or (None if taken in FLOATS else _integer_template(function, taken, constant))
+    if template is None:
+        called = (_RENAMED_FOR_FLOATS if taken in FLOATS else _RENAMED_FOR_INTEGERS).get(function, function)
+        helpers.update(HELPERS.keys() & {called})
+        return f"{called}({', '.join(map(bare, operands))})"
+    code = template.format(*operands, T=name, U="u64" if taken.itemsize == 8 else "u32")
+    promoted = given.itemsize < 4 and (given != boolean or function in ("add", "multiply", "maximum", "minimum"))
+    return f"{name}({bare(code)})" if promoted else code  # C computes on small types in int
+
+
+def _integer_template(function: str, dtype: DType, constant: int | None) -> str | None:
+    if constant is not None and constant > 0 and constant & (constant - 1) == 0:
+        if function == "floor_divide":
+            return f"({{0}} >> {constant.bit_length() - 1})"
+        if function == "remainder":
+            return f"({{0}} & {literal(np.asarray(constant - 1, dtype))})"
+    if function in ("left_shift", "right_shift") and constant is not None and 0 <= constant < 8 * dtype.itemsize:
+        return f"({{0}} {'<<' if function == 'left_shift' else '>>'} {constant})"
+    return _FOR_INTEGERS.get(function)

@@ -1,0 +1,101 @@
+"""Launching one kernel again and again, at the least cost to the host."""
+
+import ctypes
+import struct
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from ...lang import Launch, Slot, TensorMap
+from .driver import check
+
+_MAP_TYPES = {size: getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}") for size in (1, 2, 4, 8)}
+_SWIZZLES = {16: "NONE", 32: "32B", 64: "64B", 128: "128B"}
+
+
+def _encode(tensor: TensorMap, address: int) -> Any:
+    return check(
+        cu.cuTensorMapEncodeTiled(
+            _MAP_TYPES[tensor.itemsize],
+            len(tensor.shape),
+            address,
+            list(map(cu.cuuint64_t, tensor.shape)),
+            list(map(cu.cuuint64_t, tensor.strides)),
+            list(map(cu.cuuint32_t, tensor.box)),
+            [cu.cuuint32_t(1)] * len(tensor.shape),
+            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{_SWIZZLES[tensor.box[0] * tensor.itemsize]}"),
+            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    )
+
+
+class Launcher:
+    """Keeps the kernel's `Parameters` struct packed, and rewrites only the fields whose words have changed."""
+
+    def __init__(self, function: Any, launch: Launch) -> None:
+        self._function, self._lock = function, threading.Lock()
+        self._memory = ctypes.create_string_buffer(64 + sum(2 * x.dtype.itemsize for x in launch.arguments) + 64)
+        start = -ctypes.addressof(self._memory) % 64
+        self._struct = ctypes.c_void_p(ctypes.addressof(self._memory) + start)
+        self._parameters = ctypes.addressof(self._struct)
+        self._fields: list[tuple[int, Callable[[Any], object]]] = []
+        for argument in launch.arguments:
+            size = argument.dtype.itemsize
+            start += -(ctypes.addressof(self._memory) + start) % min(size, 64)
+            if isinstance(argument, TensorMap):
+                self._fields.append((argument.pointer.index, self._map_writer(argument, start)))
+            elif isinstance(argument, Slot):
+                self._fields.append((argument.index, self._word_writer(argument, start)))
+            else:
+                struct.pack_into(argument.dtype.char, self._memory, start, argument)
+            start += size
+        self._words: Sequence[Any] = [None] * (1 + max((index for index, _ in self._fields), default=-1))
+        self._stream: int | None = None
+        self._config = config = cu.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = launch.kernel.threads, 1, 1
+        config.sharedMemBytes = launch.kernel.shared_bytes
+        if launch.kernel.early:
+            early = cu.CUlaunchAttribute()
+            early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            early.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [early], 1
+
+    def _word_writer(self, slot: Slot, start: int) -> Callable[[Any], object]:
+        memory, offset, pack = self._memory, slot.offset, struct.Struct(slot.dtype.char).pack_into
+        if slot.dtype.kind == "f":  # the word is the number's bits, which tell 0.0 from -0.0
+            return lambda word: ctypes.memmove(ctypes.addressof(memory) + start, word, len(word))
+        return lambda word: pack(memory, start, word + offset)
+
+    def _map_writer(self, tensor: TensorMap, start: int) -> Callable[[Any], object]:
+        address, offset = ctypes.addressof(self._memory) + start, tensor.pointer.offset
+        in_place, encoded = cu.CUtensorMap(_ptr=address), False
+
+        def write(word: int) -> None:
+            nonlocal encoded
+            if not encoded:
+                fresh = _encode(tensor, word + offset)
+                ctypes.memmove(address, fresh.getPtr(), 128)
+                encoded = True
+            elif (result := cu.cuTensorMapReplaceAddress(in_place, word + offset))[0]:
+                check(result)
+
+        return write
+
+    def launch(self, words: Sequence[Any], stream: int) -> None:
+        with self._lock:  # the driver reads the struct with the GIL released
+            if words != (last := self._words):
+                self._words = [None] * len(words)  # in case this is interrupted
+                for index, write in self._fields:
+                    if words[index] != last[index]:
+                        write(words[index])
+                self._words = words
+            if stream != self._stream:
+                self._config.hStream = self._stream = stream
+            result = cu.cuLaunchKernelEx(self._config, self._function, self._parameters, 0)
+        if result[0]:
+            check(result)

@@ -1,0 +1,84 @@
+"""The emulator as a `Device`: a small GPU whose memory is the host's."""
+
+import collections
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from ...lang import Launch, Slot, TensorMap
+from ..device import TARGETS, Program, Target
+from .errors import KernelError
+from .interpreter import Cluster
+from .memory import GlobalMemory, HostBuffer
+
+SMS = 4
+MAX_OPERATIONS = 2**31
+
+
+class Emulator:
+    name = "emulator"
+    label = "the emulator"
+    in_host_memory = True
+
+    def __init__(self, arch: str = "sm_90a") -> None:
+        self.target: Target = attrs.evolve(TARGETS[arch], sms=SMS)
+        self.memory = GlobalMemory()
+
+    def check_size(self, operations: int) -> None:
+        if operations > MAX_OPERATIONS:
+            raise ValueError(
+                f"this product is too large for the emulator: counted in whole tiles it has {operations:,} terms, "
+                f"and the limit is {MAX_OPERATIONS:,}. It needs an NVIDIA GPU"
+            )
+
+    def load(self, launches: Sequence[Launch]) -> Program:
+        def run(words: Sequence[Any], stream: int) -> None:
+            with np.errstate(all="ignore"):
+                for launch in launches:
+                    self._run(launch, [_resolve(argument, words) for argument in launch.arguments])
+
+        return run
+
+    def _run(self, launch: Launch, arguments: list[Any]) -> None:
+        """Blocks start in order as SMs come free, and take turns."""
+        kernel = launch.kernel
+        if kernel.shared_bytes > self.target.shared_bytes or launch.blocks % kernel.cluster or kernel.threads % 32:
+            raise KernelError(f"{kernel.name} has too much shared memory, a partial cluster or a partial warp")
+        unstarted = collections.deque(range(0, launch.blocks, kernel.cluster))
+        running: list[Cluster] = []
+        while unstarted or running:
+            while unstarted and len(running) * kernel.cluster < SMS:
+                running.append(Cluster(kernel, unstarted.popleft(), launch.blocks, arguments, self.memory))
+            running = [cluster for cluster in running if cluster.advance()]
+
+    def allocate(self, size: int, stream: int) -> HostBuffer:
+        return self.memory.allocate(size)
+
+    def upload(self, memory: np.ndarray, stream: int) -> HostBuffer:
+        return self.memory.adopt(memory)
+
+    def download(self, pointer: int, memory: np.ndarray, stream: int) -> None:
+        if memory.nbytes and pointer != memory.ctypes.data:
+            memory.reshape(-1).view(np.uint8)[:] = self.memory.span(pointer, pointer + memory.nbytes)
+
+    def copy(self, target: int, source: int, size: int, stream: int) -> None:
+        self.memory.span(target, target + size)[:] = self.memory.span(source, source + size)
+
+
+def _resolve(argument: Any, words: Sequence[Any]) -> Any:
+    if isinstance(argument, Slot):
+        word = words[argument.index]
+        return np.frombuffer(word, argument.dtype) if isinstance(word, bytes) else word + argument.offset
+    if not isinstance(argument, TensorMap):
+        return argument
+    tensor = attrs.evolve(argument, pointer=_resolve(argument.pointer, words))
+    aligned = all(0 <= x < 2**40 and x % 16 == 0 for x in tensor.strides) and tensor.pointer % 16 == 0  # type: ignore[operator]
+    sized = all(0 < x <= 2**32 for x in tensor.shape) and all(0 < x <= 256 for x in tensor.box)
+    if not (aligned and sized and tensor.box[0] * tensor.itemsize in (16, 32, 64, 128)):
+        raise KernelError(f"the driver would refuse this tensor map: {tensor}")
+    return tensor
+
+
+EMULATOR = Emulator()

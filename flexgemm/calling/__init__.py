@@ -1,0 +1,1 @@
+"""The path of a call: key it, find or prepare its plan, and launch."""

@@ -1,0 +1,139 @@
+"""A call's arguments: checked, and reduced to what planning sees."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import attrs
+import numpy as np
+
+from ..backends import Device
+from ..component import Role, map_arguments
+from ..interop import Framework, framework_of
+from ..kernels.schedule import Schedule
+from ..lang import Long, Slot, Tensor
+from ..lang.dtypes import f64
+from ..planning.posing import Posed, pose
+from ..planning.spec import Spec
+from .fingerprint import Volatile, fingerprint
+from .keys import READERS, scalar_type
+
+_ROLES = {"a": Role.ARRAY, "b": Role.ARRAY, "operands": Role.OPERAND, "out": Role.ARRAY}
+
+
+def _is_out(name: str) -> bool:
+    return name.partition(".")[0].partition("[")[0] == "out"
+
+
+@attrs.frozen
+class Found:
+    """An array among the arguments."""
+
+    array: Any
+    name: str
+    framework: Framework
+
+    @property
+    def written(self) -> bool:
+        return _is_out(self.name)
+
+    @property
+    def device(self) -> Device | None:
+        return self.framework.device(self.array)
+
+
+@attrs.frozen
+class Arguments:
+    """a, b and operands, any fields of a spec, and out: by name, in the order of their words."""
+
+    values: dict[str, Any]
+
+    @classmethod
+    def of(cls, a: Any, b: Any, operands: tuple[Any, ...], fields: dict[str, Any], out: Any) -> "Arguments":
+        if unknown := fields.keys() - attrs.fields_dict(Spec):
+            raise TypeError(f"unknown keyword {unknown.pop()!r}; a spec has {', '.join(attrs.fields_dict(Spec))}")
+        spec = Spec(**fields)
+        return cls({"a": a, "b": b, "operands": operands, **{key: getattr(spec, key) for key in fields}, "out": out})
+
+    def parts(self) -> tuple[Any, Any, tuple[Any, ...], dict[str, Any], Any]:
+        """What `of` takes."""
+        fields = dict(self.values)
+        a, b, operands, out = map(fields.pop, _ROLES)
+        return a, b, operands, fields, out
+
+    def map(self, function: Callable[[Any, Role, str], Any]) -> "Arguments":
+        items = self.values.items()
+        return Arguments({key: map_arguments(function, x, _ROLES.get(key, Role.STATIC), key) for key, x in items})
+
+    def map_arrays(self, function: Callable[[Found], Any]) -> "Arguments":
+        def visit(x: Any, role: Role, name: str) -> Any:
+            framework = framework_of(type(x))
+            return function(Found(x, name, framework)) if framework else x
+
+        return self.map(visit)
+
+    def arrays(self) -> Iterator[Found]:
+        found: list[Found] = []
+        self.map_arrays(found.append)
+        return iter(found)
+
+    def checked(self) -> "Arguments":
+        """With lists made arrays, and NumPy's 0-d arrays made scalars where those will do. Raises for anything else."""
+
+        def check(x: Any, role: Role, name: str) -> Any:
+            written = _is_out(name)
+            if role is not Role.ARRAY:
+                x = x[()] if type(x) is np.ndarray and x.ndim == 0 else x
+                if scalar_type(x) is not None:
+                    return x
+                if role is not Role.OPERAND:
+                    raise TypeError(f"{name} must be a real scalar within 64 bits, not {x!r:.60}")
+            if not written and (isinstance(x, list) or scalar_type(x) is not None):
+                x = np.asarray(x)
+            if (framework := framework_of(type(x))) is None:
+                raise TypeError(f"{name} must be an array of NumPy, PyTorch or CuPy, not {type(x).__name__}")
+            framework.check(x, name, written=written)
+            return x
+
+        for name in "ab":
+            if self.values[name] is None or isinstance(self.values[name], tuple):
+                raise TypeError(f"{name} must be an array or a layout, not {type(self.values[name]).__name__}")
+        return self.map(check)
+
+    def home(self) -> Found | None:
+        """The first array, once it is certain that they are all on its device and, if that is a GPU, of its kind."""
+        arrays = self.arrays()
+        first = next(arrays, None)
+        for other in arrays:
+            assert first is not None
+            if other.device is not first.device:
+                raise ValueError(f"{first.name} is on {_place(first)}, but {other.name} is on {_place(other)}")
+            if first.device is not None and other.framework is not first.framework:
+                raise TypeError(
+                    f"{first.name} is a {first.framework.name} array, but {other.name} is a {other.framework.name} array. "
+                    "Each has its own streams, so convert one with `from_dlpack`"
+                )
+        return first
+
+    def posed(self) -> tuple[Posed, Schedule, list[Any]]:
+        """The problem, what was asked of its schedule, and the call's words."""
+        words: list[Any] = []
+
+        def replace(x: Any, role: Role, name: str) -> Any:
+            if framework := framework_of(type(x)):
+                words.append(framework.pointer(x))
+                return Tensor.of(Slot(len(words) - 1, residue=words[-1] % 16), *framework.info(x, name))
+            READERS[type(x)](x, words)
+            dtype = scalar_type(x) or f64
+            return Long(x) if role is Role.SIZE and dtype.kind == "i" else Slot(len(words) - 1, dtype)
+
+        a, b, operands, fields, out = self.map(replace).parts()
+        spec = Spec(**fields)
+        try:
+            identity = fingerprint(spec.operator)
+        except Volatile:
+            identity = object()
+        return pose(spec, a, b, operands, out, identity, len(words)), spec.schedule, words
+
+
+def _place(found: Found) -> str:
+    return "the host" if found.device is None else found.device.label

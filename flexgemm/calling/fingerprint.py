@@ -1,0 +1,124 @@
+"""Keys for static values and for user code, so that a change in either never runs a stale kernel.
+
+A function is keyed by its code, and by the value of everything that it refers to. Where one of those could change in
+place, there is no key, and the function is traced again on every call.
+"""
+
+import dis
+import enum
+import functools
+import types
+from collections.abc import Hashable
+from typing import Any
+
+import attrs
+import numpy as np
+
+_LIBRARIES = {
+    "flexgemm",
+    "numpy",
+    "scipy",
+    "ml_dtypes",
+    "attr",
+    "attrs",
+    "math",
+    "operator",
+    "_operator",
+    "builtins",
+    "functools",
+    "abc",
+    "typing",
+}
+_ATOMS = {type(None), bool, int, str, bytes, type(...), np.ufunc, range}
+
+
+class Volatile(Exception):
+    """There is no key for this value."""
+
+
+def _from_library(module: Any) -> bool:
+    return isinstance(module, str) and module.partition(".")[0] in _LIBRARIES
+
+
+@functools.lru_cache(maxsize=1024)
+def _globals_read(code: types.CodeType) -> tuple[str, ...]:
+    instructions = list(dis.get_instructions(code))
+    if any(x.opname == "IMPORT_NAME" and not _from_library(x.argval) for x in instructions):
+        raise Volatile
+    names = [x.argval for x in instructions if x.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
+    if {"globals", "vars", "eval", "exec", "open", "__import__"} & {*names}:
+        raise Volatile
+    nested = (name for inner in code.co_consts if isinstance(inner, types.CodeType) for name in _globals_read(inner))
+    return tuple(dict.fromkeys([*names, *nested]))
+
+
+def fingerprint(value: Any, within: tuple[Any, ...] = ()) -> Hashable:
+    """A key that is equal only for values that behave alike. `within` is the chain of things that refer to it."""
+    kind = type(value)
+    if kind in _ATOMS:
+        return kind, value
+    if kind is types.FunctionType:
+        return _function(value, within)
+    if kind is types.ModuleType and _from_library(value.__name__):
+        return value
+    if kind is float:
+        return kind, value.hex()  # which tells 0.0 from -0.0, and equals itself for NaN
+    if kind.__module__ == "torch" and kind.__name__ == "dtype":
+        return kind, value
+    if kind in (tuple, frozenset):
+        return kind, *(fingerprint(item, within) for item in value)
+    if isinstance(value, np.dtype | enum.Enum):
+        return kind, value
+    if isinstance(value, np.generic):
+        return kind, value.tobytes()
+    if isinstance(value, type):
+        return class_fingerprint(value, within)
+    if kind is functools.partial:
+        return kind, fingerprint((value.func, value.args, tuple(value.keywords.items())), within)
+    if kind is types.MethodType:
+        return kind, fingerprint((value.__func__, value.__self__), within)
+    if attrs.has(kind) and not any(value is outer for outer in within):
+        fields = (getattr(value, field.name) for field in attrs.fields(kind))
+        return class_fingerprint(kind, within), *(fingerprint(field, (*within, value)) for field in fields)
+    owner = getattr(value, "__self__", None)
+    if (
+        callable(value)
+        and _from_library(getattr(value, "__module__", None))
+        and (owner is None or type(owner) is types.ModuleType)
+        and not hasattr(value, "cache_info")
+    ):
+        return value  # type: ignore[no-any-return]
+    raise Volatile
+
+
+def _function(function: types.FunctionType, within: tuple[Any, ...]) -> Hashable:
+    code, scope = function.__code__, function.__globals__
+    if function in within:
+        return code
+    within = (*within, function)
+    try:
+        used = [cell.cell_contents for cell in function.__closure__ or ()]
+    except ValueError:  # a variable that has no value yet
+        raise Volatile from None
+    if not _from_library(scope.get("__name__")):
+        used += [scope.get(name) for name in _globals_read(code)]
+    if function.__defaults__ or function.__kwdefaults__ or function.__dict__:
+        used += [
+            function.__defaults__,
+            tuple((function.__kwdefaults__ or {}).items()),
+            tuple(function.__dict__.items()),
+        ]
+    return code, *[fingerprint(value, within) for value in used]
+
+
+def class_fingerprint(cls: type, within: tuple[Any, ...] = ()) -> Hashable:
+    """A class, with its methods and attributes."""
+    if _from_library(cls.__module__) or cls in within:
+        return cls
+    members: list[Any] = []
+    for base in cls.__mro__:
+        for name, member in () if _from_library(base.__module__) else vars(base).items():
+            if (name.startswith("__") and name != "__call__") or type(member) is types.MemberDescriptorType:
+                continue
+            members.append(member.fget if type(member) is property else getattr(member, "__func__", member))
+    return cls, *[fingerprint(member, (*within, cls)) for member in members]

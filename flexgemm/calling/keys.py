@@ -1,0 +1,80 @@
+"""Splitting a call into its key, which selects a plan, and its words, which are what the plan is run on.
+
+A word is an array's address or a scalar's value. `Arguments.posed` numbers them in the same order.
+"""
+
+import struct
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+
+from ..component import Component, Role, roles
+from ..interop import UNREADY, framework_of
+from ..lang import dtypes
+from ..lang.dtypes import DType, boolean, f64, i32, i64
+from .fingerprint import class_fingerprint, fingerprint
+
+Reader = Callable[[Any, list[Any]], Hashable]
+_double = struct.Struct("d").pack
+
+
+def scalar_type(x: Any) -> DType | None:
+    """How a scalar reaches a kernel, or None if `x` is not one."""
+    if isinstance(x, bool | np.bool_):
+        return boolean
+    if isinstance(x, int | np.integer):
+        return i32 if -(2**31) <= x < 2**31 else i64 if -(2**63) <= x < 2**63 else None
+    return f64 if isinstance(x, float) or (isinstance(x, np.generic) and x.dtype in dtypes.FLOATS) else None
+
+
+def _read_float(x: float, words: list[Any]) -> Hashable:
+    words.append(_double(x))
+    return float
+
+
+def _read_other(x: Any, words: list[Any]) -> Hashable:
+    if (dtype := scalar_type(x)) is None:
+        return None if x is None else UNREADY
+    words.append(_double(x) if dtype == f64 else int(x))
+    return dtype.char
+
+
+def _read_tuple(items: tuple[Any, ...], words: list[Any]) -> Hashable:
+    return tuple([READERS[type(x)](x, words) for x in items])
+
+
+def read_component(component: Component, words: list[Any]) -> Hashable:
+    key = [class_fingerprint(type(component))]
+    for name, role in roles(type(component)):
+        value = getattr(component, name)
+        if role is Role.STATIC:
+            key.append(read_static(value, words))
+        else:
+            key.append(READERS[type(value)](value, words))
+            if role is Role.SIZE and not isinstance(value, float):
+                key.append(fingerprint(value))
+    return tuple(key)
+
+
+def read_static(value: Any, words: list[Any]) -> Hashable:
+    """The key of something that is not an argument itself, though components within it may have some."""
+    if isinstance(value, Component):
+        return read_component(value, words)
+    if type(value) is tuple:
+        return tuple([read_static(item, words) for item in value])
+    return fingerprint(value)
+
+
+class _Readers(dict[type, Reader]):
+    """For each type of argument, the function that adds its words and gives its key."""
+
+    def __missing__(self, cls: type) -> Reader:
+        if issubclass(cls, Component):
+            return read_component  # not kept, so that a short-lived class can go
+        framework = framework_of(cls)
+        self[cls] = framework.read if framework else _read_other
+        return self[cls]
+
+
+READERS = _Readers({float: _read_float, tuple: _read_tuple})

@@ -1,0 +1,83 @@
+"""What flexgemm needs from an array library."""
+
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..backends import Device
+from ..lang.dtypes import DType
+
+UNREADY = "unready"  # the key of an array that a kernel cannot use as it is: it must be copied, or refused
+
+
+class ArrayInfo(NamedTuple):
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements
+
+
+class Framework:
+    name: str
+
+    # Any of its arrays
+
+    def read(self, x: Any, words: list[Any]) -> Hashable:
+        """Add the array's address to `words`, and give a key for all else that a plan or a check depends on.
+
+        This is on the path of every call, so it validates nothing.
+        """
+        return UNREADY
+
+    def check(self, x: Any, name: str, *, written: bool) -> None:
+        """Raise if this array cannot be used."""
+
+    def device(self, x: Any) -> Device | None:
+        """None for an array on the host."""
+        return None
+
+    def resolved(self, x: Any) -> Any:
+        """The array with its values really in its memory. If that is `x` itself, its key may be cached."""
+        return x
+
+    def to_numpy(self, x: Any) -> np.ndarray:
+        """A view of a host array, or a copy of a device array."""
+        raise NotImplementedError
+
+    def written(self, x: Any) -> None:
+        """Note that the array's elements have been changed."""
+
+    # Its arrays on the host
+
+    def from_numpy(self, x: np.ndarray) -> Any:
+        raise NotImplementedError
+
+    # Its arrays on a device
+
+    def info(self, x: Any, name: str) -> ArrayInfo:
+        raise NotImplementedError
+
+    def allocator(self, like: Any, shape: tuple[int, ...], dtype: DType) -> Callable[[], Any]:
+        """A function that makes a contiguous array on the current stream of `like`'s device."""
+        raise NotImplementedError
+
+    pointer: Callable[[Any], int]
+
+    def stream_getter(self, like: Any) -> Callable[[], int]:
+        """A function that gives the current stream of `like`'s device."""
+        raise NotImplementedError
+
+    def stream_setter(self, like: Any) -> Callable[[int], AbstractContextManager[Any]]:
+        """A function whose result, in a `with`, makes a stream of `like`'s device the current one."""
+        return nullcontext
+
+
+def stream_handle(stream: Any) -> int:
+    """The driver's handle for an int, or for a stream of PyTorch, CuPy or anything with `__cuda_stream__`."""
+    if hasattr(stream, "__cuda_stream__"):
+        return int(stream.__cuda_stream__()[1])
+    handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+    if type(handle) is not int or handle < 0:
+        raise TypeError(f"stream must be a CUDA stream or its handle, not {stream!r}")
+    return handle

@@ -1,0 +1,95 @@
+"""PyTorch's tensors, on the host or a GPU."""
+
+import functools
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+import torch
+from torch.autograd import forward_ad
+
+from ..backends import Device
+from ..backends.cuda.gpu import gpu
+from ..lang import dtypes
+from ..lang.dtypes import DType
+from .base import UNREADY, ArrayInfo, Framework
+
+_TORCH_TYPES = {dtype: getattr(torch, dtype.name) for dtype in dtypes.ALL}
+_NUMPY_TYPES = {theirs: ours for ours, theirs in _TORCH_TYPES.items()}
+_is_grad_enabled = torch.is_grad_enabled
+
+
+def _has_tangent(x: Any) -> bool:
+    return forward_ad.unpack_dual(x).tangent is not None
+
+
+class Torch(Framework):
+    name = "PyTorch"
+    pointer = staticmethod(torch.Tensor.data_ptr)
+
+    def read(self, x: Any, words: list[Any]) -> Hashable:
+        if not x.is_cuda or x.is_neg() or (x.requires_grad and _is_grad_enabled()):
+            return UNREADY
+        if forward_ad._current_level >= 0 and _has_tangent(x):
+            return UNREADY
+        try:
+            words.append(address := x.data_ptr())
+            return type(x), x.shape, x.stride(), x.dtype, x.get_device(), address & 15
+        except RuntimeError:  # it has no plain storage, which `check` will say
+            return UNREADY
+
+    def check(self, x: Any, name: str, *, written: bool) -> None:
+        if (x.requires_grad and _is_grad_enabled()) or _has_tangent(x):
+            raise ValueError(
+                f"{name} requires grad, and flexgemm does not record gradients. "
+                f"Pass {name}.detach(), or call under torch.no_grad()"
+            )
+        wrapped = type(
+            x
+        ).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or torch._C._functorch.is_functorch_wrapped_tensor(
+            x
+        )
+        if wrapped or x.layout is not torch.strided or x.is_nested:
+            raise TypeError(f"{name} must be a plain dense tensor, not a sparse, nested or wrapped {type(x).__name__}")
+        if not (x.is_cuda or x.is_cpu):
+            raise ValueError(f"{name} is on the device {x.device}; it must be on the CPU or a CUDA device")
+        if written and x.is_neg():
+            raise ValueError(f"{name} is a negated view, which cannot be written to")
+        dtypes.supported(_NUMPY_TYPES.get(x.dtype, x.dtype), name)
+
+    def device(self, x: Any) -> Device | None:
+        return gpu(x.get_device()) if x.is_cuda else None
+
+    def resolved(self, x: Any) -> Any:
+        return x.resolve_neg()
+
+    def to_numpy(self, x: Any) -> np.ndarray:
+        dtype = _NUMPY_TYPES[x.dtype]
+        bits = x.detach().cpu().resolve_neg().view(_TORCH_TYPES[np.dtype(f"i{dtype.itemsize}")])
+        array: np.ndarray = bits.numpy().view(dtype)
+        return array
+
+    def written(self, x: Any) -> None:
+        torch.autograd.graph.increment_version(x)  # so that autograd refuses a stale copy that it saved
+
+    def from_numpy(self, x: np.ndarray) -> Any:
+        return torch.from_numpy(x.view(f"i{x.itemsize}")).view(_TORCH_TYPES[x.dtype])
+
+    def info(self, x: Any, name: str) -> ArrayInfo:
+        return ArrayInfo(_NUMPY_TYPES[x.dtype], tuple(x.shape), x.stride())
+
+    def allocator(self, like: Any, shape: tuple[int, ...], dtype: DType) -> Callable[[], Any]:
+        return functools.partial(torch.empty, shape, dtype=_TORCH_TYPES[dtype], device=like.device)
+
+    def stream_getter(self, like: Any) -> Callable[[], int]:
+        return functools.partial(torch._C._cuda_getCurrentRawStream, like.get_device())
+
+    def stream_setter(self, like: Any) -> Callable[[int], AbstractContextManager[Any]]:
+        cuda, device = torch.cuda, like.device
+        return lambda handle: cuda.stream(
+            cuda.ExternalStream(handle, device) if handle else cuda.default_stream(device)
+        )
+
+
+FRAMEWORK = Torch()

@@ -1,0 +1,1 @@
+"""The kernels: two main loops and the packing kernel, and the parts that they are put together from."""

@@ -1,0 +1,44 @@
+"""The multistage main loop (sm_80 and later): every thread loads a few stages ahead, and every thread multiplies."""
+
+import numpy as np
+
+from .. import lang
+from ..lang import Value, loop, sync_block, variable, when
+from ..lang.isa.copies import async_copies
+from ..lang.isa.threads import WARP
+from .group import Group
+from .order import TileOrder, Work
+from .routes_out import Output, Writer
+from .stages import Factor, Recipe, Stages
+
+
+def multistage(recipe: Recipe, order: TileOrder, a: Factor, b: Factor, d: Output) -> None:
+    schedule, operator = recipe.schedule, recipe.operator
+    depth, slots = schedule.tile[2], schedule.stages
+    lang.configure(threads=WARP * schedule.team_warps)
+    stages, writer = Stages(recipe, a, b), Writer(d, schedule.team_warps)
+    block, warp = Group(WARP * schedule.team_warps, lang.thread_index().named("thread")), lang.warp_index()
+    core = stages.core(warp)
+    if d.hopper:
+        lang.start_early()
+
+    def fetch(slot: Value, work: Work, k: Value) -> None:
+        with when(k < work.k_range[1]):
+            stages.load(slot, work, k, block)
+        async_copies.commit()  # even an empty group, so that counting groups counts stages
+
+    for work in order.works():
+        for ahead in loop(0, slots - 1, name="ahead"):
+            fetch(ahead, work, work.k_range[0] + ahead * depth)
+        state = operator.start(core)
+        slot, vacant = variable(0, name="slot"), variable(slots - 1, name="vacant")
+        for k in work.steps(depth):
+            async_copies.wait(pending=slots - 2)
+            sync_block()  # all of this stage has come, and everyone has finished with the last one
+            fetch(vacant, work, k + (slots - 1) * depth)
+            operator.step(state, stages.stage(slot, work, k))
+            vacant[...] = slot
+            slot[...] = np.where(slot == slots - 1, 0, slot + 1)
+        writer.write(warp, work, core.placement, operator.finish(state))
+        sync_block()  # before the next tile's loads
+    writer.close()

@@ -1,0 +1,59 @@
+"""The packing kernel: it writes operands out as aligned matrices, which every main loop can load directly.
+
+It costs O(MK + NK) against the product's O(MNK). That is how odd strides, any layout and any transform run at nearly
+full speed on large problems.
+"""
+
+import math
+from typing import Any
+
+import attrs
+
+from .. import lang
+from ..lang import Size, Tensor, Value, arange, ceil_div, when
+from ..lang.formula import Formula
+from .group import unravel
+
+THREADS = 256
+VECTORS = 2  # to a thread, all loaded before any is stored
+
+
+@attrs.frozen
+class Packing:
+    """One operand: its formula's outputs go to `planes`, which are padded to whole vectors along axis `inner`."""
+
+    formula: Formula
+    planes: tuple[Tensor, ...]
+    inner: int
+    run: int  # elements in a vector
+    grid: tuple[Any, ...]  # vectors along each axis, the inner one last
+    blocks: Any
+
+    @classmethod
+    def of(cls, formula: Formula, planes: tuple[Tensor, ...], inner: int) -> "Packing":
+        run = 16 // max(plane.dtype.itemsize for plane in planes)
+        *batch, rows, depth = planes[0].shape
+        grid = (*batch, rows, depth // run) if inner else (*batch, depth, rows // run)
+        blocks = ceil_div(math.prod(grid), THREADS * VECTORS)
+        return cls(formula, planes, inner, run, tuple(map(Size, grid)), Size(blocks))
+
+    def copy(self, block: Value) -> None:
+        vector = block * (THREADS * VECTORS) + lang.thread_index() + arange(0, THREADS * VECTORS, THREADS)
+        *problem, outer, inner = unravel(vector[:, None], self.grid)
+        inner = inner * self.run + arange(self.run)
+        index = (*problem, outer, inner) if self.inner else (*problem, inner, outer)
+        results = self.formula(index, run=(self.inner - 2, self.run))
+        for plane, values in zip(self.planes, results, strict=True):
+            plane.write([position[:, 0] for position in index], values)
+
+
+def pack(operands: tuple[Packing, ...], hopper: bool) -> None:
+    """The operands' blocks come one after another."""
+    lang.configure(threads=THREADS)
+    if hopper:
+        lang.start_early()
+    block = lang.block_index()
+    for operand in operands:
+        with when((block >= 0) & (block < operand.blocks)):
+            operand.copy(block)
+        block = block - operand.blocks

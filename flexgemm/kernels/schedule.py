@@ -1,0 +1,72 @@
+"""Schedules: how a product is laid over the hardware. A schedule changes the speed, never the meaning."""
+
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+from attrs.validators import in_, instance_of, optional
+
+LOOPS = ("specialised", "multistage")
+CORES = ("wgmma", "mma", "scalar")
+
+
+def _positive(name: str, count: int | None) -> Any:
+    def convert(value: Any) -> Any:
+        items = [value] if count is None else value
+        if value is None:
+            return None
+        if not (
+            isinstance(items, list | tuple)
+            and len(items) == (count or 1)
+            and all(type(x) is int and x > 0 for x in items)
+        ):
+            wanted = f"{count} positive ints" if count else "a positive int"
+            raise ValueError(f"a schedule's {name} must be {wanted}, not {value!r}")
+        return tuple(items) if count else value
+
+    return attrs.field(default=None, converter=convert)
+
+
+def _choice(validator: Callable[..., Any]) -> Any:
+    return attrs.field(default=None, validator=optional(validator))
+
+
+@attrs.frozen(kw_only=True)
+class Schedule:
+    """Give any of the fields, and the planner chooses the rest. In `plan.schedule` all are filled in.
+
+    loop:     "specialised" (sm_90a: a producer feeds consumers through TMA) or "multistage" (`cp.async`).
+    core:     the multiply instruction: "wgmma", "mma" or "scalar".
+    tile:     what a block computes at a time, (M, N, K).
+    warps:    the grid of warps that shares a tile, (M, N).
+    stages:   tiles of A and B in flight in shared memory.
+    cluster:  blocks along (M, N) that share their loads by multicast.
+    pingpong: two sets of warps take tiles in turn, so that one's epilogue runs under the other's products.
+    band:     rows of tiles that are walked together, column by column, for the sake of the L2 cache.
+    swap:     compute B.T @ A.T and store it transposed. The other fields then describe that product.
+    pack:     copy an operand that cannot be loaded directly to a workspace first; otherwise gather it in the loop.
+    """
+
+    loop: str = _choice(in_(LOOPS))
+    core: str = _choice(in_(CORES))
+    tile: tuple[int, int, int] = _positive("tile", 3)
+    warps: tuple[int, int] = _positive("warps", 2)
+    stages: int = _positive("stages", None)
+    cluster: tuple[int, int] = _positive("cluster", 2)
+    pingpong: bool = _choice(instance_of(bool))
+    band: int = _positive("band", None)
+    swap: bool = _choice(instance_of(bool))
+    pack: bool = _choice(instance_of(bool))
+
+    @property
+    def team_warps(self) -> int:
+        """The warps that share a tile."""
+        return self.warps[0] * self.warps[1]
+
+    @property
+    def teams(self) -> int:
+        return 2 if self.pingpong else 1
+
+    @property
+    def cluster_blocks(self) -> int:
+        return self.cluster[0] * self.cluster[1]

@@ -1,0 +1,112 @@
+"""The specialised main loop (sm_90a): persistent blocks, in which one thread loads and warpgroups multiply."""
+
+from contextlib import nullcontext
+from typing import Any
+
+from .. import lang
+from ..lang import Value, ceil_div, comment, otherwise, variable, when
+from ..lang.isa.barriers import mbarrier_publish
+from ..lang.isa.threads import WARP, WARPGROUP, elect, set_registers, sync_cluster
+from ..operators import Core
+from .order import TileOrder, Work
+from .ring import Cursor, Ring, Turns
+from .routes_out import Output, Writer
+from .schedule import Schedule
+from .stages import Factor, Recipe, Stages
+
+REGISTER_FILE = 65536
+
+
+def registers(schedule: Schedule) -> tuple[int, int]:
+    """Registers for each thread of the producer's warpgroup, and of the consumers'."""
+    groups = schedule.teams * schedule.team_warps // 4
+    at_launch = REGISTER_FILE // WARPGROUP // (groups + 1) // 8 * 8
+    producer = 40 if groups <= 2 else 32
+    return producer, min((at_launch * (groups + 1) - producer) // groups // 8 * 8, 248)
+
+
+def specialised(recipe: Recipe, order: TileOrder, a: Factor, b: Factor, d: Output) -> None:
+    schedule = recipe.schedule
+    consumer_warps, cluster = schedule.teams * schedule.team_warps, schedule.cluster_blocks
+    lang.configure(threads=WARP * consumer_warps + WARPGROUP, cluster=cluster)
+    stages, writer = Stages(recipe, a, b), Writer(d, consumer_warps)
+    ring = Ring(schedule.stages, schedule.team_warps, cluster)
+    turns = Turns(schedule.team_warps) if schedule.pingpong else None
+    warp = lang.warp_index()
+    with when(lang.thread_index() == WARP * consumer_warps):
+        for route in stages.routes:
+            route.prefetch()
+    mbarrier_publish()
+    sync_cluster() if cluster > 1 else lang.sync_block()
+    lang.start_early()
+
+    rebalance = consumer_warps > 4  # with one consumer warpgroup, there are registers enough for everyone
+    with when(warp >= consumer_warps):
+        comment("Producer")
+        if rebalance:
+            set_registers("dec", registers(schedule)[0])()
+        with when(warp == consumer_warps), when(elect()):
+            produce(stages, order, Cursor(ring))
+    with otherwise():
+        comment("Consumers")
+        if rebalance:
+            set_registers("inc", registers(schedule)[1])()
+        consume(stages, order, Cursor(ring), turns, writer, warp)
+
+
+def produce(stages: Stages, order: TileOrder, cursor: Cursor) -> None:
+    for work in order.works():
+        for k in work.steps(stages.recipe.schedule.tile[2]):
+            barrier = cursor.claim(sum(layout.bytes for layout in stages.layouts))
+            stages.load(cursor.slot, work, k, barrier, cursor.ring.cluster)
+            cursor.advance()
+    cursor.drain()
+
+
+def consume(stages: Stages, order: TileOrder, cursor: Cursor, turns: Turns | None, writer: Writer, warp: Value) -> None:
+    schedule, operator = stages.recipe.schedule, stages.recipe.operator
+    team, core = warp // schedule.team_warps, stages.core(warp % schedule.team_warps)
+    tiles = variable(0, name="tiles")
+    for work in order.works():
+        start, stop = work.k_range
+        with when(tiles % 2 == team) if turns else nullcontext():
+            state = operator.start(core)
+            if turns:
+                turns.wait(team, tiles)
+            for k in work.steps(schedule.tile[2]):
+                cursor.wait()
+                lagging = step(stages, core, state, cursor, work, k)
+                cursor.advance()
+            if turns:
+                turns.hand_over(team)
+            if lagging:
+                core.settle()
+                with when(stop > start):
+                    cursor.release(behind=1)
+            writer.write(warp, work, core.placement, operator.finish(state))
+        if turns:
+            with otherwise():
+                cursor.skip(ceil_div(stop - start, schedule.tile[2]))
+            tiles += 1
+    writer.close()
+
+
+def step(stages: Stages, core: Core, state: Any, cursor: Cursor, work: Work, k: Value) -> bool:
+    """Multiply one stage. If its products are still running, release the stage before it instead, and say so."""
+    released = False
+
+    def release() -> None:
+        nonlocal released
+        if not released:
+            core.settle()
+            cursor.release()
+            released = True
+
+    stages.recipe.operator.step(state, stages.stage(cursor.slot, work, k, release))
+    if released or not core.busy:
+        release()
+        return False
+    core.settle(pending=1)
+    with when(k > work.k_range[0]):
+        cursor.release(behind=1)
+    return True

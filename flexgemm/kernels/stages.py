@@ -1,0 +1,68 @@
+"""The stages in shared memory, and the operands that fill them."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import attrs
+import numpy as np
+
+from ..lang import Tile, TileLayout, Value, allocate, round_up
+from ..lang.dtypes import DType
+from ..lang.shared import TILE_ALIGNMENT
+from ..operators import Core, Operator, Stage
+from ..operators.cores import CORES
+from .order import Work
+from .schedule import Schedule
+
+
+@attrs.frozen
+class Factor:
+    """An operand as a main loop sees it: a route for each of the operator's planes."""
+
+    planes: tuple[str, ...]
+    routes: tuple[Any, ...]
+
+
+@attrs.frozen
+class Recipe:
+    """The static choices behind a kernel."""
+
+    schedule: Schedule
+    operator: Operator
+    accumulator: DType
+    identity: object  # stands for the operator's code and all that it refers to, so that a change there is traced anew
+
+
+def stage_bytes(layouts: Iterable[TileLayout]) -> int:
+    return sum(round_up(layout.bytes, TILE_ALIGNMENT) for layout in layouts)
+
+
+class Stages:
+    """`left` supplies the rows of the block's tile, and `right` its columns."""
+
+    def __init__(self, recipe: Recipe, left: Factor, right: Factor) -> None:
+        self.recipe, self.left, self.right = recipe, left, right
+        self.routes = (*left.routes, *right.routes)
+        self.layouts = [route.layout for route in self.routes]
+        self.address = allocate(recipe.schedule.stages * stage_bytes(self.layouts), name="stages")
+
+    def core(self, warp: Value) -> Core:
+        """The core that multiplies these stages' tiles, for warp `warp` of a team."""
+        schedule, left, right = self.recipe.schedule, self.left.routes[0].layout, self.right.routes[0].layout
+        return CORES[schedule.core](warp, schedule.warps, left, right, self.recipe.accumulator, schedule.swap)
+
+    def _tiles(self, slot: Any) -> list[Tile]:
+        start = (self.address + slot * stage_bytes(self.layouts)).named("stage")
+        return [Tile(layout, start + stage_bytes(self.layouts[:at])) for at, layout in enumerate(self.layouts)]
+
+    def load(self, slot: Any, work: Work, k: Any, *means: Any) -> None:
+        """Begin filling a slot. `means` is what the main loop's kind of route needs."""
+        for at, (route, tile) in enumerate(zip(self.routes, self._tiles(slot), strict=True)):
+            route.load(tile, work.problem, work.origin[at >= len(self.left.routes)], k, *means)
+
+    def stage(self, slot: Any, work: Work, k: Value, release: Callable[[], None] = lambda: None) -> Stage:
+        """A filled slot, as the operator sees it."""
+        tiles, schedule = iter(self._tiles(slot)), self.recipe.schedule
+        left, right = ({name: next(tiles) for name in factor.planes} for factor in (self.left, self.right))
+        a, b = (right, left) if schedule.swap else (left, right)
+        return Stage(a, b, np.minimum(work.k_range[1] - k, schedule.tile[2]), release)

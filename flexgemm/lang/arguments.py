@@ -1,0 +1,100 @@
+"""Kernel arguments: trees of attrs instances and tuples, in which only the leaves defined here exist at run time.
+
+Everything else in a tree is static: it is part of the kernel's identity, and the traced code sees it as it is.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+
+from . import ir
+from .dtypes import DType, i32, i64, u64
+
+
+class Size(int):
+    """An int that a kernel receives at run time, in 32 bits, so that a new size compiles nothing."""
+
+    dtype: DType = i32
+
+
+class Long(int):
+    """An int that a kernel receives at run time, in 64 bits."""
+
+    dtype: DType = i64
+
+
+@attrs.frozen
+class Slot:
+    """A value that is known only when a plan is called: word `index` of the call, plus `offset` if it is a pointer."""
+
+    index: int
+    dtype: DType = u64
+    offset: int = 0
+    residue: int = 0  # the address modulo 16, which is the same in every call of the plan
+
+    def __add__(self, offset: int) -> "Slot":
+        return Slot(self.index, self.dtype, self.offset + offset, (self.residue + offset) % 16)
+
+
+@attrs.frozen
+class TensorMap:
+    """How the copy engine (TMA) sees an array. As in the hardware, axes are listed innermost first."""
+
+    pointer: Slot
+    itemsize: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes, for every axis but the innermost
+    box: tuple[int, ...]  # what one copy moves; in shared memory its rows are swizzled as `shared.swizzle` says
+
+    @property
+    def dtype(self) -> DType:
+        return ir.TENSOR_MAP
+
+
+Argument = Size | Long | Slot | TensorMap
+_LEAVES = (Size, Long, Slot, TensorMap)
+
+
+@functools.cache
+def _fields(cls: type) -> tuple[str, ...] | None:
+    return tuple(field.name for field in attrs.fields(cls)) if attrs.has(cls) else None
+
+
+def rebuilt(instance: Any, **fields: Any) -> Any:
+    """A copy of an attrs instance with some fields replaced, past any converters and validators."""
+    copy = object.__new__(type(instance))
+    for name in _fields(type(instance)) or ():
+        object.__setattr__(copy, name, fields[name] if name in fields else getattr(instance, name))
+    return copy
+
+
+def map_leaves(function: Callable[[Any, str], Any], tree: Any, kinds: tuple[type, ...], name: str = "") -> Any:
+    """`tree` with `function(leaf, name)` in place of each leaf of those kinds. Names are made of field names."""
+    if isinstance(tree, kinds):
+        return function(tree, name)
+    if type(tree) is tuple:
+        return tuple(map_leaves(function, item, kinds, name) for item in tree)
+    if (fields := _fields(type(tree))) is None:
+        return tree
+    prefix = name.partition("_")[0] + "_" if name else ""
+    return rebuilt(tree, **{key: map_leaves(function, getattr(tree, key), kinds, prefix + key) for key in fields})
+
+
+@attrs.frozen
+class Hole:
+    """Where an argument was taken out of a tree."""
+
+    dtype: DType
+
+
+def split(tree: Any) -> tuple[Any, list[Argument]]:
+    """The static part of `tree`, with a `Hole` for each argument, and the arguments in order."""
+    arguments: list[Argument] = []
+
+    def take(leaf: Argument, name: str) -> Hole:
+        arguments.append(leaf)
+        return Hole(leaf.dtype)
+
+    return map_leaves(take, tree, _LEAVES), arguments

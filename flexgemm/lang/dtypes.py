@@ -1,0 +1,56 @@
+"""The element types that kernels can hold."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import DTypeLike
+
+DType = np.dtype[Any]
+
+boolean: DType = np.dtype(np.bool_)
+i8, i16, i32, i64 = (np.dtype(f"i{size}") for size in (1, 2, 4, 8))
+u8, u16, u32, u64 = (np.dtype(f"u{size}") for size in (1, 2, 4, 8))
+f16, f32, f64 = (np.dtype(f"f{size}") for size in (2, 4, 8))
+bf16: DType = np.dtype(ml_dtypes.bfloat16)
+e4m3: DType = np.dtype(ml_dtypes.float8_e4m3fn)
+e5m2: DType = np.dtype(ml_dtypes.float8_e5m2)
+
+FP8 = (e4m3, e5m2)
+HALVES = (f16, bf16)
+NARROW_FLOATS = (*FP8, *HALVES)  # stored as they are, but computed on in float32
+FLOATS = (*NARROW_FLOATS, f32, f64)
+INTEGERS = (i8, i16, i32, i64, u8, u16, u32, u64)
+ALL = (boolean, *INTEGERS, *FLOATS)
+
+
+def supported(dtype: DTypeLike, name: str) -> DType:
+    """`dtype` in the machine's byte order, or a TypeError that blames the argument called `name`."""
+    try:
+        dtype = np.dtype(dtype)
+        return ALL[ALL.index(dtype if dtype.isnative else dtype.newbyteorder())]
+    except (TypeError, ValueError):
+        raise TypeError(f"{name} has type {dtype}; the supported types are {', '.join(map(str, ALL))}") from None
+
+
+def unsigned(size: int) -> DType:
+    """The unsigned integer type of `size` bytes."""
+    return np.dtype(f"u{size}")
+
+
+def kind(dtype: DType) -> int:
+    """Booleans, then integers, then floats: a cast to a lower kind loses more than precision."""
+    return 2 if dtype in FLOATS else int(dtype != boolean)
+
+
+def cast(array: Any, dtype: DType) -> np.ndarray:
+    """Convert on the host as kernels do: NumPy's `astype`, except that casts to fp8 saturate."""
+    array = np.asarray(array)
+    if array.dtype == dtype:
+        return np.asarray(array)
+    if array.dtype in NARROW_FLOATS or dtype in NARROW_FLOATS:
+        array = array.astype(f32)
+    if dtype in FP8:
+        largest = float(ml_dtypes.finfo(dtype).max)
+        array = np.clip(array, -largest, largest)
+    return np.asarray(array.astype(dtype))

@@ -1,0 +1,151 @@
+"""Formulas: what a user's NumPy says about one element, as a function of that element's coordinates.
+
+A formula is plain data. Two functions with the same meaning give equal formulas and so share a kernel, and no text of
+the user's is left in one.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import attrs
+import numpy as np
+
+from .arguments import Long, Size
+from .dtypes import DType, i32, i64, unsigned
+from .tensor import Tensor
+from .value import Value, apply, as_value
+
+
+class Node(NamedTuple):
+    """`op` is a function of the IR, or one of these, with its `detail`:
+
+    coordinate: its axis, counted from the end.   constant: its bytes.   accumulator: none; `args` are its index.
+    argument: its position among the arguments.   read: the same for a tensor; `args` are the index.
+    """
+
+    op: str
+    dtype: DType
+    args: tuple[int, ...] = ()
+    detail: Any = None
+
+
+def needed(nodes: Sequence[Node], roots: Iterable[int]) -> list[int]:
+    """The nodes that `roots` depend on, themselves included, in order."""
+    live = set(roots)
+    for number in range(max(live, default=-1), -1, -1):
+        if number in live:
+            live.update(nodes[number].args)
+    return sorted(live)
+
+
+@attrs.frozen
+class Formula:
+    nodes: tuple[Node, ...]
+    outputs: tuple[int, ...]
+    arguments: tuple[Any, ...]  # tensors and run-time scalars
+
+    @property
+    def dtypes(self) -> tuple[DType, ...]:
+        return tuple(self.nodes[output].dtype for output in self.outputs)
+
+    def only(self, output: int) -> "Formula":
+        return attrs.evolve(self, outputs=(self.outputs[output],))
+
+    # On the host
+
+    def view(self, shape: Sequence[int]) -> Tensor | None:
+        """The strided array that this formula of one output is, if it is a plain read whose index is always in range."""
+        node = self.nodes[self.outputs[0]]
+        if node.op != "read":
+            return None
+        tensor, total = self.arguments[node.detail], np.zeros(len(shape) + 1, object)
+        reach = np.array([max(extent - 1, 0) for extent in shape], object)
+        forms = self._affine_forms(node.args, len(shape))
+        for arg, extent, stride in zip(node.args, tensor.shape, tensor.strides, strict=True):
+            if (form := forms[arg]) is None:
+                return None
+            ends = form[:-1] * reach
+            if 0 not in shape and not 0 <= form[-1] + sum(ends[ends < 0]) <= form[-1] + sum(ends[ends > 0]) < extent:
+                return None
+            total += form * stride
+        return Tensor.of(tensor.pointer + total[-1] * tensor.dtype.itemsize, tensor.dtype, shape, list(total[:-1]))
+
+    def _affine_forms(self, roots: Iterable[int], rank: int) -> dict[int, Any]:
+        """For each node, its coefficients of the coordinates and then its constant term; None if it is not affine."""
+        forms: dict[int, Any] = {}
+        units = np.identity(rank + 1, object)
+        for number in needed(self.nodes, roots):
+            op, dtype, args, detail = self.nodes[number]
+            terms, form = [forms[arg] for arg in args], None
+            if dtype not in (i32, i64) or any(term is None for term in terms):
+                pass
+            elif op == "coordinate":
+                form = units[rank + detail]
+            elif op == "constant":
+                form = units[-1] * int(np.frombuffer(detail, dtype)[0])
+            elif op == "argument" and isinstance(self.arguments[detail], Size | Long):
+                form = units[-1] * int(self.arguments[detail])
+            elif dtype == i64 and op in ("add", "subtract", "negative", "cast"):
+                form = terms[0] if op == "cast" else getattr(np, op)(*terms)
+            elif dtype == i64 and op == "multiply" and not all(any(term[:-1]) for term in terms):
+                form = terms[0] * terms[1][-1] if any(terms[0][:-1]) else terms[1] * terms[0][-1]
+            forms[number] = form
+        return forms
+
+    # Inside a kernel
+
+    def __call__(
+        self, coordinates: Sequence[Any], accumulator: Any = None, run: tuple[int, int] = (-1, 1)
+    ) -> list[Value]:
+        """The outputs at these coordinates, which broadcast against each other.
+
+        `run=(axis, n)` promises that along its values' last axis, that coordinate counts up in aligned runs of n.
+        """
+        values = self._evaluate(self.outputs, coordinates, accumulator, run)
+        shape = np.broadcast_shapes(*map(np.shape, coordinates))
+        return [as_value(values[output], self.nodes[output].dtype).broadcast_to(shape) for output in self.outputs]
+
+    def location(self, coordinates: Sequence[Any]) -> tuple[Tensor, list[Any]]:
+        """The tensor and the index that this formula, a read, would read."""
+        node = self.nodes[self.outputs[0]]
+        values = self._evaluate(node.args, coordinates, None, (-1, 1))
+        return self.arguments[node.detail], [values[arg] for arg in node.args]
+
+    def _evaluate(
+        self, roots: Iterable[int], coordinates: Sequence[Any], accumulator: Any, run: tuple[int, int]
+    ) -> dict[int, Any]:
+        values: dict[int, Any] = {}
+        nodes = [node._replace(args=()) if node.op == "accumulator" else node for node in self.nodes]
+        for number in needed(nodes, roots):
+            op, dtype, args, detail = node = nodes[number]
+            operands = [values[arg] for arg in args]
+            if op == "coordinate":
+                value = as_value(coordinates[detail], dtype)
+            elif op == "constant":
+                value = np.frombuffer(detail, dtype).reshape(())
+            elif op == "accumulator":
+                value = accumulator
+            elif op == "argument":
+                value = self.arguments[detail]
+            elif op == "read":
+                value = self._read(node, operands, *run)
+            elif op == "cast":
+                value = as_value(operands[0], dtype)
+            elif (
+                op in ("add", "subtract", "multiply", "negative") and dtype == i32
+            ):  # C's ints need not wrap; NumPy's do
+                value = apply(op, *(x.view(unsigned(4)) for x in operands)).view(dtype)
+            else:
+                value = apply(op, *operands)
+            values[number] = value
+        return values
+
+    def _read(self, node: Node, index: list[Any], axis: int, run: int) -> Value:
+        tensor: Tensor = self.arguments[node.detail]
+        run = min(run, 16 // tensor.dtype.itemsize)
+        varying = [at for at, position in enumerate(index) if np.shape(position)[-1:] > (1,)]
+        if run > 1 and tensor.whole and len(varying) == 1 and tensor.is_contiguous_along(at := varying[0]):  # noqa: SIM102
+            if self.nodes[node.args[at]] == Node("coordinate", i64, (), axis):
+                vectors = tensor.read([*index[:at], index[at][..., ::run], *index[at + 1 :]], run)
+                return vectors.reshape(*vectors.shape[:-2], -1)
+        return tensor[tuple(index)]

@@ -1,0 +1,96 @@
+"""A warp's matrix instructions: `ldmatrix`, `stmatrix` (sm_90) and `mma.sync`.
+
+They all deal in 8 x 8 matrices of 16-bit elements, one 32-bit register to a lane, two neighbours to a register:
+
+              columns 0,1   2,3   4,5   6,7
+        row 0    lane 0     1     2     3
+        row 1    lane 4     5     6     7
+        ...
+        row 7    lane 28    29    30    31
+"""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from ..dtypes import DType, f32, i32, u16, u32
+from ..instruction import Issuer, Threads, in_place, instruction, out, vector
+from .convert import PTX_NAMES
+
+
+def gather_matrices(registers: np.ndarray, dtype: DType) -> np.ndarray:
+    """Registers (..., count, threads) as the 8 x 8 matrices (..., warps, count, 8, 8) that they hold."""
+    *batch, count, threads = registers.shape
+    elements = np.ascontiguousarray(registers).view(dtype)
+    return elements.reshape(*batch, count, threads // 32, 8, 8).swapaxes(-3, -4)
+
+
+def scatter_matrices(matrices: np.ndarray) -> np.ndarray:
+    """The inverse of `gather_matrices`."""
+    *batch, _, count, _, _ = matrices.shape
+    return np.ascontiguousarray(matrices.swapaxes(-3, -4)).reshape(*batch, count, -1).view(u32)
+
+
+def gather_accumulator(registers: np.ndarray) -> np.ndarray:
+    """Registers (..., n / 2, threads) as (..., warps, 16, n).
+
+    Register 4j + 2h + e of a lane is row lane / 4 + 8h, column 8j + 2 (lane % 4) + e.
+    """
+    *batch, count, threads = registers.shape
+    split = registers.reshape(*batch, count // 4, 2, 2, threads // 32, 8, 4)
+    return np.einsum("...jhewrq->...whrjqe", split).reshape(*batch, threads // 32, 16, 2 * count)  # type: ignore[no-any-return]
+
+
+def scatter_accumulator(matrix: np.ndarray) -> np.ndarray:
+    """The inverse of `gather_accumulator`."""
+    *batch, warps, _, n = matrix.shape
+    split = matrix.reshape(*batch, warps, 2, 8, n // 8, 4, 2)
+    return np.einsum("...whrjqe->...jhewrq", split).reshape(*batch, n // 2, 32 * warps)  # type: ignore[no-any-return]
+
+
+def _suffix(count: int, transpose: bool) -> str:
+    return f".sync.aligned.m8n8.x{count}{'.trans' * transpose}.shared.b16"
+
+
+@functools.cache
+def load_matrices(count: int, transpose: bool) -> Issuer:
+    """Load 1, 2 or 4 matrices. Lanes 8m to 8m + 7 give the addresses of matrix m's rows, 16 bytes each."""
+    ptx = f"ldmatrix{_suffix(count, transpose)} $words, [$row];"
+
+    @instruction(ptx, {"words": out(u32, count), "row": i32}, name=f"ldmatrix_x{count}{'_t' * transpose}", scope=32)
+    def meaning(threads: Threads, row: np.ndarray) -> Any:
+        rows = threads.load("shared", row, u16, 8, threads.ids % 32 < 8 * count)
+        matrices = rows.reshape(*row.shape[:-1], -1, 4, 8, 8)[..., :count, :, :]
+        return scatter_matrices(matrices.swapaxes(-1, -2) if transpose else matrices)
+
+    return meaning
+
+
+@functools.cache
+def store_matrices(transpose: bool) -> Issuer:
+    """Store four matrices, addressed as in `load_matrices`."""
+    ptx = f"stmatrix{_suffix(4, transpose)} [$row], $words;"
+
+    @instruction(ptx, {"row": i32, "words": vector(u32, 4)}, name=f"stmatrix_x4{'_t' * transpose}", scope=32)
+    def meaning(threads: Threads, row: np.ndarray, words: np.ndarray) -> None:
+        matrices = gather_matrices(words, u16)
+        threads.store("shared", row, (matrices.swapaxes(-1, -2) if transpose else matrices).reshape(*row.shape, 8))
+
+    return meaning
+
+
+@functools.cache
+def mma(dtype: DType) -> Issuer:
+    """d (16 x 8, float32) += a (16 x 16) @ b (8 x 16).T. The matrices of a go down its rows first, then along K."""
+    name = PTX_NAMES[dtype]
+    ptx = f"mma.sync.aligned.m16n8k16.row.col.f32.{name}.{name}.f32 $d, $a, $b, $d;"
+    ports: dict[str, Any] = {"d": in_place(f32, 4), "a": vector(u32, 4), "b": vector(u32, 2)}
+
+    @instruction(ptx, ports, name=f"mma_m16n8k16_{name}", scope=32)
+    def meaning(threads: Threads, d: np.ndarray, a: np.ndarray, b: np.ndarray) -> Any:
+        left, right = gather_matrices(a, dtype).astype(f32), gather_matrices(b, dtype).astype(f32)
+        left = left.reshape(*left.shape[:-3], 2, 16, 8)
+        return d + scatter_accumulator((left @ right.swapaxes(-1, -2)).sum(-3))
+
+    return meaning

@@ -1,0 +1,97 @@
+"""Ordinary loads, stores and atomics. Global addresses are uint64; shared ones are int32."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from ..dtypes import DType, boolean, f32, f64, i32, u16, u32, u64, unsigned
+from ..instruction import Issuer, Space, Threads, instruction, out, vector
+from ..value import Value
+
+ADDRESS = {"global": u64, "shared": i32}
+
+
+@instruction("", {"address": out(i32)}, pure=True)
+def shared_base(threads: Threads) -> Any:
+    """Where the block's shared memory starts, a multiple of 1024. The printer declares the memory and defines this."""
+    return 0
+
+
+def _words(size: int) -> tuple[DType, DType, int, str]:
+    """For an access of `size` bytes: its words in memory and in registers, their number, and PTX's suffix for them."""
+    word = unsigned(min(size, 4))
+    count = size // word.itemsize
+    return word, u16 if size == 1 else word, count, f"{f'.v{count}' * (count > 1)}.u{8 * word.itemsize}"
+
+
+@functools.cache
+def load_bytes(space: Space, size: int, masked: bool) -> Issuer:
+    word, register, count, suffix = _words(size)
+    ports: dict[str, Any] = {"words": out(register, count), "address": ADDRESS[space]}
+    ptx = f"ld.{space}{suffix} $words, [$address];"
+    if masked:
+        ports["mask"] = boolean
+        ptx = "".join(f"mov.u{8 * register.itemsize} $words[{i}], 0; " for i in range(count)) + f"@$mask {ptx}"
+
+    @instruction(ptx, ports, name=f"load_{space}_{size}{'_if' * masked}")
+    def meaning(threads: Threads, address: np.ndarray, mask: Any = True) -> Any:
+        return threads.load(space, address, word, count, mask).swapaxes(-1, -2)
+
+    return meaning
+
+
+@functools.cache
+def store_bytes(space: Space, size: int, masked: bool) -> Issuer:
+    word, register, count, suffix = _words(size)
+    ports: dict[str, Any] = {"address": ADDRESS[space], "words": vector(register, count)}
+    ptx = f"{'@$mask ' * masked}st.{space}{suffix} [$address], $words;"
+
+    @instruction(ptx, ports | ({"mask": boolean} if masked else {}), name=f"store_{space}_{size}{'_if' * masked}")
+    def meaning(threads: Threads, address: np.ndarray, words: np.ndarray, mask: Any = True) -> None:
+        threads.store(space, address, words.swapaxes(-1, -2).astype(word), mask)
+
+    return meaning
+
+
+def load(space: Space, address: Any, dtype: DType, count: int = 1, mask: Any = True) -> Value:
+    """`count` consecutive elements (16 bytes at most) from each address, on a new last axis; zeros where masked."""
+    size, masks = dtype.itemsize * count, [] if mask is True else [mask]
+    words: Value = load_bytes(space, size, bool(masks))(address, *masks)
+    return words.astype(_words(size)[0]).view(dtype)
+
+
+def store(space: Space, address: Any, values: Value, mask: Any = True) -> None:
+    """Store the last axis of `values` (16 bytes at most) at each address where `mask` holds."""
+    size, masks = values.dtype.itemsize * values.shape[-1], [] if mask is True else [mask]
+    store_bytes(space, size, bool(masks))(address, values.view(_words(size)[0]), *masks)
+
+
+_ATOMIC_TYPES = {i32: "s32", u32: "u32", u64: "u64", f32: "f32", f64: "f64"}
+_COMBINE: dict[str, Any] = {
+    "add": np.add,
+    "min": np.minimum,
+    "max": np.maximum,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "exch": lambda old, new: new,
+    "cas": lambda old, expected, new: new if old == expected else old,
+}
+
+
+@functools.cache
+def atomic(operation: str, space: Space, dtype: DType) -> Issuer:
+    """`old = atomic(...)(address, value)`; "cas" takes the expected value before the new one."""
+    values = {"expected": dtype, "value": dtype} if operation == "cas" else {"value": dtype}
+    suffix = _ATOMIC_TYPES[dtype] if operation in ("add", "min", "max") else f"b{8 * dtype.itemsize}"
+    ptx = f"atom.{space}.{operation}.{suffix} $old, [$address], {', '.join('$' + key for key in values)};"
+    ports: dict[str, Any] = {"old": out(dtype), "address": ADDRESS[space], **values}
+
+    @instruction(ptx, ports, name=f"atomic_{operation}_{space}", serial=True)
+    def meaning(threads: Threads, address: int, *operands: Any) -> Any:
+        old = threads.load(space, np.array([address]), dtype, 1, queue="atomic")
+        new = _COMBINE[operation](old, *(np.array(x, dtype) for x in operands))
+        threads.store(space, np.array([address]), np.reshape(new, (1, 1)), queue="atomic")
+        return old[0, 0]
+
+    return meaning

@@ -1,0 +1,112 @@
+"""NumPy's protocols for traced values, so that `np.maximum(x + 1, 0)` records itself."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+from numpy.typing import DTypeLike
+
+from .builder import TraceError
+from .dtypes import FLOATS, DType
+from .functions import MEANINGS
+
+
+def _clip(x: Any, low: Any = None, high: Any = None, *, min: Any = None, max: Any = None) -> Any:
+    low, high = (min if low is None else low), (max if high is None else high)
+    x = x if low is None else np.maximum(x, low)
+    return x if high is None else np.minimum(x, high)
+
+
+def _full_like(x: Any, value: Any, dtype: DTypeLike | None = None) -> Any:
+    return x.constant(value).astype(dtype or x.dtype).broadcast_to(x.shape)
+
+
+# Functions that are short formulas in the others, by NumPy's or SciPy's name.
+DERIVED: dict[str, Callable[..., Any]] = {
+    "square": lambda x: x * x,
+    "reciprocal": lambda x: (1 / x).astype(x.dtype),
+    "fabs": lambda x: abs(x * 1.0),
+    "conjugate": lambda x: x,
+    "expit": lambda x: 1 / (1 + np.exp(-1.0 * x)),
+    "round": lambda x: np.rint(x) if x.dtype in FLOATS else x,
+    "clip": _clip,
+    "astype": lambda x, dtype: x.astype(dtype),
+    "full_like": _full_like,
+    "zeros_like": lambda x, dtype=None: _full_like(x, 0, dtype),
+    "ones_like": lambda x, dtype=None: _full_like(x, 1, dtype),
+    "broadcast_to": lambda x, shape: x.broadcast_to(shape),
+    "shape": lambda x: x.shape,
+    "ndim": lambda x: x.ndim,
+}
+
+
+class Traced(NDArrayOperatorsMixin):
+    """An array whose elements are not known yet. Subclasses say what applying a function records."""
+
+    __slots__ = ()
+
+    @property
+    def dtype(self) -> DType:
+        raise NotImplementedError
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        raise NotImplementedError
+
+    def apply(self, function: str, *operands: Any) -> Any:
+        """Record `function` (a name in `functions.MEANINGS`) of `operands`, one of which is this value."""
+        raise NotImplementedError
+
+    def astype(self, dtype: DTypeLike) -> Any:
+        raise NotImplementedError
+
+    def constant(self, value: Any) -> Any:
+        """`value` as a traced value of the same trace as this one."""
+        raise NotImplementedError
+
+    def updated(self, result: Any) -> Any:
+        """What `self += ...` and the like leave in `self`'s name."""
+        raise NotImplementedError
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def clip(self, min: Any = None, max: Any = None) -> Any:
+        return _clip(self, min, max)
+
+    def _call(self, name: str, operands: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        if name in DERIVED:
+            return DERIVED[name](*operands, **options)
+        if name not in MEANINGS or options:
+            given = f" with {', '.join(options)}=" if options else ""
+            raise TraceError(f"{name}{given} cannot be traced; use arithmetic, comparisons, np.where and ufuncs")
+        exponent = operands[-1] if name == "power" else None
+        if type(exponent) is int and 1 <= exponent <= 4:
+            return operands[0] if exponent == 1 else operands[0] ** (exponent - 1) * operands[0]
+        return self.apply(name, *operands)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+        (out,) = options.pop("out", (None,))
+        if out is not None and not isinstance(out, Traced):
+            raise TraceError("a traced value cannot be written into a NumPy array; return it instead")
+        result = self._call(ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}", operands, options)
+        return result if out is None else out.updated(result)
+
+    def __array_function__(self, function: Any, types: Any, operands: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        return self._call(function.__name__, operands, options)
+
+    def __bool__(self) -> NoReturn:
+        raise TraceError(
+            "Python cannot branch on a traced value. Write np.where(condition, x, y) for `if`, np.maximum for `max`, "
+            "and &, | and ~ for `and`, `or` and `not`"
+        )
+
+    def __array__(self, *args: Any, **options: Any) -> NoReturn:
+        raise TraceError(
+            "a traced value has no numeric value yet. Use NumPy's ufuncs (np.exp, not math.exp) and x.astype(...), "
+            "and pass any array that it indexes as an operand or a field"
+        )
+
+    __float__ = __int__ = __index__ = __array__

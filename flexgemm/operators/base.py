@@ -1,0 +1,104 @@
+"""The operator contract. An operator is the mathematics; a core is the hardware that it runs on."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, Protocol
+
+import attrs
+import numpy as np
+
+from ..component import Component
+from ..lang import Tile, Value
+from ..lang.dtypes import FLOATS, FP8, HALVES, DType, boolean, f16, f32, i32
+from ..lang.fragment import Placement
+
+
+@attrs.frozen
+class Types:
+    factor: DType  # what the elements of A and B are multiplied as
+    accumulator: DType
+    result: DType  # what is stored, unless the epilogue or the caller says otherwise
+
+
+class Accumulator(Protocol):
+    """A sum the size of the block's tile, held in its threads' registers. It starts at zero."""
+
+    def add_product(self, a: Tile, b: Tile) -> None:
+        """Add `a @ b.T`, for a plane of A and a plane of B. This may only begin the work."""
+
+    def read(self) -> Value:
+        """Wait for the sum, and give this thread's share, of shape `Core.placement.held`."""
+
+    def clear(self) -> None: ...
+
+
+class Core(Protocol):
+    """A group of warps, and the instruction that they multiply with."""
+
+    @property
+    def placement(self) -> Placement: ...
+
+    @property
+    def busy(self) -> bool:
+        """Whether products have been begun, and not waited for, at this point of the trace."""
+
+    def accumulator(self) -> Accumulator: ...
+
+    def settle(self, pending: int = 0) -> None:
+        """Wait for the products of all but the last `pending` stages."""
+
+
+@attrs.frozen(eq=False)
+class Stage:
+    """One step along K, in shared memory. Each plane is a tile of (rows of A, or columns of B) x K; padding is zero."""
+
+    a: dict[str, Tile]
+    b: dict[str, Tile]
+    depth: Any  # how much of the tiles' K is inside the problem
+    release: Callable[[], None]  # call it to let the stage be refilled before `step` ends; it waits for its products
+
+
+class Operator(Component):
+    """How tiles are multiplied. The defaults are the ordinary product; override what differs.
+
+    A main loop runs `state = start(core)`, `step(state, stage)` for each stage and `finish(state)`, while tracing.
+    The size of a stage, the bytes on its barrier and the register budget are all derived from `planes` and
+    `accumulators`. An operator's fields are static.
+    """
+
+    __slots__ = ()
+
+    accumulators: ClassVar[int] = 1  # how many arrays the size of the block's tile `start` keeps in registers
+
+    def types(self, a: DType, b: DType) -> Types:
+        """NumPy's promotion, except that 8-bit integers give int32 and fp8 gives float32."""
+        common = np.result_type(a, b)
+        if common in FP8 or (a in FP8 and b in FP8):
+            return Types(f16, f32, f32)  # a half holds every fp8 exactly
+        if common in HALVES:
+            return Types(common, f32, common)
+        if common in FLOATS or common.itemsize >= 4:
+            return Types(common, common, common)
+        return Types(i32, i32, i32 if common != boolean and a.itemsize == b.itemsize == 1 else common)
+
+    def planes(self, x: Any, types: Types) -> dict[str, Any]:
+        """The named tiles that a stage holds for an operand `x`, each a NumPy function of it.
+
+        Planes that are all float16, or all bfloat16, go to the tensor cores. A plane that is `x` itself is copied as it is.
+        """
+        return {"value": x.astype(types.factor) if types.factor in HALVES else x}
+
+    def start(self, core: Core) -> Any:
+        return core.accumulator()
+
+    def step(self, state: Any, stage: Stage) -> None:
+        state.add_product(stage.a["value"], stage.b["value"])
+
+    def finish(self, state: Any) -> Value:
+        """This thread's share of the result, which the epilogue sees as `acc`."""
+        result: Value = state.read()
+        return result
+
+    def reference(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        """The same result from batches of matrices in NumPy. Floats come as float64, integers as the accumulator's type."""
+        product: np.ndarray = a @ b
+        return product

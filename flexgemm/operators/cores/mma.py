@@ -1,0 +1,20 @@
+"""Tensor cores a warp at a time (sm_80): `ldmatrix`, then `mma.sync`."""
+
+from ...lang import Tile, Value, arange
+from ...lang.isa.matrix import load_matrices, mma
+from .base import WarpGrid
+
+
+class MmaCore(WarpGrid):
+    def multiply(self, total: Value, left: Tile, right: Tile) -> None:
+        rows, columns = (extent // 16 for extent in self.shape)
+        sums = total.reshape(rows, 2, columns, 2, 2).transpose(0, 2, 3, 1, 4).reshape(rows, columns, 2, 4)
+        for k in range(0, self.depth, 16):
+            a, b = (self._blocks(tile, side, k) for side, tile in enumerate((left, right)))
+            # A 16 x 16 block of `right` is two instructions' worth: matrices 0 and 2, and matrices 1 and 3.
+            mma(left.dtype)(sums, a[:, None, None], b.reshape(columns, 2, 2).transpose(0, 2, 1))
+
+    def _blocks(self, tile: Tile, side: int, k: int) -> Value:
+        rows = self.origin[side] + arange(0, self.shape[side], 16)
+        blocks: Value = load_matrices(4, transpose=not tile.layout.inner)(tile.matrix_rows(rows, k))
+        return blocks.named("ab"[side])

@@ -1,0 +1,72 @@
+"""Tensor cores a warpgroup at a time (sm_90a). They read shared memory themselves, and run while the threads go on."""
+
+from ...lang import Tile, Value, arange, empty, variable, when
+from ...lang.fragment import TENSOR_CORE, Placement
+from ...lang.isa.wgmma import descriptor, pin, products, wgmma, wgmma_fence
+from ..base import Accumulator
+from .base import WarpGrid
+
+ROWS = 64  # of one instruction, 16 to each warp
+
+
+class WgmmaCore(WarpGrid):
+    uncommitted = False
+
+    @property
+    def group_origin(self) -> tuple[Value, Value]:
+        return self.warp % self.warps[0] // 4 * (4 * self.shape[0]), self.origin[1]
+
+    @property
+    def placement(self) -> Placement:
+        row, column = self.group_origin
+        return Placement(TENSOR_CORE, (row + self.warp % 4 * 16, column), self.shape, pitch=ROWS)
+
+    def accumulator(self) -> Accumulator:
+        return AsyncRegisters(self)
+
+    def descriptors(self, tile: Tile, side: int) -> Value:
+        """One for each 16 of K and each instruction's rows."""
+        rows = arange(0, 4 * self.shape[0], ROWS) if side == 0 else arange(1)
+        layout = tile.layout
+        start = tile.address + layout.offset(self.group_origin[side], 0, swizzled=False)
+        offsets = layout.offset(rows, arange(0, self.depth, 16)[:, None], swizzled=False)
+        return descriptor(start, layout.width, 16 if layout.inner else layout.panel_bytes, offsets).named("ab"[side])
+
+    def settle(self, pending: int = 0) -> None:
+        if self.uncommitted:
+            products.commit()
+        if self.busy:
+            products.wait(pending)
+        self.uncommitted, self.busy = False, self.busy and pending > 0
+
+
+class AsyncRegisters:
+    """It is never zeroed: the first product after `clear` overwrites it."""
+
+    def __init__(self, core: WgmmaCore) -> None:
+        self.core = core
+        rows, columns = core.placement.held
+        self.registers = empty((rows // 2, 2 * columns), core.dtype, name="acc")  # in the instruction's order
+        self.begun = variable(False, name="begun")
+
+    def add_product(self, a: Tile, b: Tile) -> None:
+        core = self.core
+        left, right = core.sides(a, b)
+        multiply = wgmma(left.dtype, core.shape[1], bool(left.layout.inner), bool(right.layout.inner))
+        lefts, rights = core.descriptors(left, 0), core.descriptors(right, 1)
+        wgmma_fence()
+        for step in range(core.depth // 16):
+            multiply(self.registers, lefts[step], rights[step], True if step else self.begun)
+        self.begun[...] = True
+        core.busy = core.uncommitted = True
+
+    def read(self) -> Value:
+        self.core.settle()
+        blocks, count = self.registers.shape
+        pin(self.registers.dtype, count)(self.registers)
+        with when(~self.begun):
+            self.registers[...] = 0
+        return self.registers.reshape(blocks, -1, 2, 2).transpose(0, 2, 1, 3).reshape(2 * blocks, -1)
+
+    def clear(self) -> None:
+        self.begun[...] = False

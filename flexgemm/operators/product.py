@@ -1,0 +1,10 @@
+"""The ordinary matrix product."""
+
+import attrs
+
+from .base import Operator
+
+
+@attrs.frozen
+class Product(Operator):
+    """Sums of products: on the tensor cores for 16-bit floats and fp8, and by fused multiply-add for the rest."""

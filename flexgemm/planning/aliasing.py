@@ -1,0 +1,84 @@
+"""Results that share memory with inputs. The plan is the same; an input that would be overwritten is copied first."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import attrs
+import numpy as np
+
+from ..lang import Tensor
+from ..lang.formula import Formula
+from ..lang.tensor import span
+from .problem import Problem
+
+
+def _phantom(tensor: Tensor, address: int) -> np.ndarray:
+    """A NumPy array at a device address, for asking about overlap. It must never be read."""
+    size = tensor.dtype.itemsize
+    shape, strides = tuple(map(int, tensor.shape)), tuple(stride * size for stride in tensor.strides)
+    interface = {"version": 3, "typestr": f"<u{size}", "shape": shape, "strides": strides, "data": (address, True)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+def _share(x: np.ndarray, y: np.ndarray) -> bool:
+    return bool(np.may_share_memory(x, y, max_work=10_000))  # type: ignore[call-arg]
+
+
+def overlaps_itself(tensor: Tensor) -> bool:
+    """Whether two indices reach one element: for some axis, a first slice against the rest, with earlier axes fixed."""
+    array = _phantom(tensor, 2**62)
+    return math.prod(tensor.shape) > 0 and any(
+        _share(array[(0,) * axis][:1], array[(0,) * axis][1:]) for axis in range(tensor.ndim)
+    )
+
+
+@attrs.frozen
+class Hazard:
+    """An array that is written, and another that is used in the same launch."""
+
+    written: Tensor
+    other: Tensor
+    gap: tuple[int, int]  # they can overlap only if other's address, less written's, is strictly between these
+    in_step: bool  # at the same address, each element of `other` is read just before it is overwritten, and never after
+
+    def strikes(self, words: Sequence[Any]) -> bool:
+        here, there = words[self.written.pointer.index], words[self.other.pointer.index]
+        if not self.gap[0] < there - here < self.gap[1] or (self.in_step and here == there):
+            return False
+        return _share(_phantom(self.written, here), _phantom(self.other, there))
+
+
+def _hazard(written: Tensor, other: Tensor, in_step: bool = False) -> Hazard:
+    (low, high), (first, last) = (span(x.shape, x.strides, x.dtype.itemsize) for x in (written, other))
+    return Hazard(written, other, (low - last, high - first), in_step)
+
+
+def _reads(formula: Formula) -> Iterator[tuple[Tensor, Formula]]:
+    for number, node in enumerate(formula.nodes):
+        if node.op == "read":
+            yield formula.arguments[node.detail], attrs.evolve(formula, outputs=(number,))
+
+
+def _pattern(view: Tensor | None) -> object:
+    if view is None:
+        return object()
+    return view.pointer.offset, view.dtype.itemsize, [s for n, s in zip(view.shape, view.strides, strict=True) if n > 1]
+
+
+def written_tensors(problem: Problem) -> list[Tensor]:
+    formulas = (result.formula for result in problem.results)
+    return [formula.arguments[formula.nodes[formula.outputs[0]].detail] for formula in formulas]
+
+
+def hazards(problem: Problem) -> tuple[list[Hazard], list[Hazard]]:
+    """The results against the inputs, and the results against each other."""
+    written, inputs = written_tensors(problem), []
+    for result, tensor in zip(problem.results, written, strict=True):
+        for formula in (problem.a.formula, problem.b.formula, *(result.formula for result in problem.results)):
+            inputs += [_hazard(tensor, other) for other, _ in _reads(formula) if other not in written]
+        for other, read in _reads(problem.epilogue):
+            inputs.append(_hazard(tensor, other, _pattern(read.view(result.shape)) == _pattern(result.views[0])))
+    return inputs, [_hazard(*pair) for pair in itertools.combinations(written, 2)]

@@ -1,0 +1,75 @@
+"""The rules that a schedule must keep, for a given problem and GPU."""
+
+from collections.abc import Iterator
+
+from ..backends import Target
+from ..kernels.schedule import Schedule
+from ..kernels.specialised import REGISTER_FILE, registers
+from ..kernels.stages import stage_bytes
+from ..lang.isa.threads import WARP
+from .lowering import output, tile_layouts
+from .problem import Problem
+
+SPARE_REGISTERS = 24  # a thread needs at least these beside its accumulators
+
+
+def most_stages(problem: Problem, schedule: Schedule, target: Target) -> int:
+    """How many stages fit in shared memory, beside the patches and the barriers."""
+    fixed = schedule.teams * schedule.team_warps * output(problem, schedule, target).bytes_per_warp + 16
+    each = stage_bytes([*tile_layouts(problem, schedule, 0), *tile_layouts(problem, schedule, 1)]) + 16
+    return (target.shared_bytes - fixed) // each
+
+
+def accumulator_registers(problem: Problem, schedule: Schedule) -> int:
+    size = schedule.tile[0] * schedule.tile[1] * problem.accumulator.itemsize
+    return problem.operator.accumulators * size // (4 * WARP * schedule.team_warps)
+
+
+def register_limit(schedule: Schedule) -> int:
+    if schedule.loop == "specialised":
+        return registers(schedule)[1]
+    return min(255, REGISTER_FILE // (WARP * schedule.team_warps))
+
+
+def objections(problem: Problem, schedule: Schedule, target: Target) -> Iterator[str]:
+    """Each rule that `schedule` breaks, apart from its stages. Later rules assume the earlier ones: stop at the first."""
+    (m, n, k), (down, across) = schedule.tile, schedule.warps
+    if schedule.core != "scalar" and not problem.suits_tensor_cores:
+        yield f"the {schedule.core} core needs float16 or bfloat16 planes, not {problem.a.dtypes[0]} and {problem.b.dtypes[0]}"
+    if m % (16 * down) or n % (16 * across) or k % 16 or max(m, n, k) > 256:
+        yield f"tile {schedule.tile} must be at most 256 each way, and give each of {down} x {across} warps multiples of 16"
+    if schedule.core == "wgmma" and (schedule.loop != "specialised" or down % 4):
+        yield "the wgmma core needs the specialised loop, and a multiple of 4 warps along M"
+    if schedule.loop == "specialised":
+        yield from _specialised_objections(problem, schedule, target)
+    elif schedule.pingpong or schedule.cluster_blocks > 1:
+        yield "pingpong and clusters need the specialised loop"
+    if schedule.teams * schedule.team_warps > 16:
+        yield f"a block has at most 16 warps that multiply, not {schedule.teams * schedule.team_warps}"
+    needed, limit = accumulator_registers(problem, schedule), register_limit(schedule) - SPARE_REGISTERS
+    if needed > limit:
+        yield f"the accumulators need {needed} registers a thread, and there is room for {limit}"
+
+
+def _specialised_objections(problem: Problem, schedule: Schedule, target: Target) -> Iterator[str]:
+    if not target.has_wgmma:
+        yield f"the specialised loop needs sm_90a, not {target.arch}"
+    if schedule.team_warps % 4:
+        yield f"the specialised loop needs whole warpgroups, not {schedule.team_warps} warps"
+    if not schedule.pack:
+        yield "the specialised loop loads by TMA alone, so it needs pack=True"
+    if schedule.cluster_blocks not in (1, 2):
+        yield f"a cluster has 1 or 2 blocks, not {schedule.cluster_blocks}"
+    for side in (0, 1):
+        layout = tile_layouts(problem, schedule, side)[0]
+        if layout.panel_shape[1] % (8 * schedule.cluster[1 - side]):
+            yield f"tile {schedule.tile} does not split into groups of 8 rows among cluster {schedule.cluster}"
+        share = schedule.tile[side] // schedule.warps[side]
+        if (
+            side
+            and schedule.core == "wgmma"
+            and not layout.inner
+            and schedule.warps[1] > 1
+            and share % layout.panel_shape[0]
+        ):
+            yield f"each warpgroup's {share} columns must be whole panels of {layout.panel_shape[0]}"

@@ -1,0 +1,64 @@
+"""The kernel spec."""
+
+import functools
+from typing import Any
+
+import attrs
+
+from .backends import TARGETS, device_for_host_arrays
+from .backends.emulator import EMULATOR
+from .calling.arguments import Arguments, Found
+from .calling.dispatch import call
+from .calling.prepared import planned
+from .interop.mirror import Mirror
+from .plan import Plan
+from .planning.spec import Spec
+from .reference import reference
+
+_DEFAULTS = attrs.asdict(Spec(), recurse=False)
+
+
+@attrs.frozen(kw_only=True)
+class Gemm(Spec):
+    """A matrix product, as its components: `epilogue(operator(transform_a(a), transform_b(b)), *operands)`.
+
+    transform_a, transform_b: a function of an operand, or an `fg.Transform`.
+    operator:  an `fg.Operator`; by default the ordinary product.
+    epilogue:  a function of the product and any further operands, or an `fg.Epilogue`.
+    precision: the least accuracy that will do: "highest", "high", "tf32" or "native".
+    out_dtype: the result's type, or a tuple of them.
+    schedule:  an `fg.Schedule`, whose open fields the planner fills in.
+    """
+
+    @functools.cached_property
+    def _fields(self) -> dict[str, Any]:
+        """Those that are not at their defaults, so that a call is keyed by no more than it must be."""
+        fields = {name: getattr(self, name) for name in _DEFAULTS}
+        return {name: x for name, x in fields.items() if type(x) is not type(_DEFAULTS[name]) or x != _DEFAULTS[name]}
+
+    def __call__(self, a: Any, b: Any, *operands: Any, out: Any = None, stream: Any = None) -> Any:
+        """Run the product. See `fg.matmul`."""
+        return call(a, b, operands, self._fields, out, stream)
+
+    def reference(self, a: Any, b: Any, *operands: Any) -> Any:
+        """The same result in plain NumPy, on the host. Floats are computed in float64, and are not rounded."""
+        return reference(Arguments.of(a, b, operands, self._fields, None))
+
+    def plan(self, a: Any, b: Any, *operands: Any, out: Any = None, arch: str | None = None) -> Plan:
+        """What a call with these arguments would launch: on their device, or on a GPU of `arch`, such as "sm_80"."""
+        if arch is not None and arch not in TARGETS:
+            raise ValueError(f"arch is {arch!r}; it must be one of {', '.join(TARGETS)}")
+        arguments = Arguments.of(a, b, operands, self._fields, out).checked()
+        home = arguments.home()
+        device = home.device if home else None
+
+        def stand_in(found: Found) -> Any:
+            if found.device is not None:
+                return found.framework.resolved(found.array)
+            return Mirror.outline(found.framework.to_numpy(found.array), host_device, found.name)
+
+        host_device = device or (EMULATOR if arch else device_for_host_arrays())
+        target = TARGETS[arch] if arch else host_device.target
+        posed, wanted, _ = arguments.map_arrays(stand_in).posed()
+        schedule, lowered = planned(posed.problem, target, wanted)
+        return Plan(attrs.evolve(self, schedule=schedule), posed.problem, schedule, lowered, target)
