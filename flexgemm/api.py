@@ -1,5 +1,6 @@
 """The entry points."""
 
+import re
 from typing import Any
 
 from .calling.dispatch import call
@@ -35,7 +36,12 @@ def gemm(
     if c is None or isinstance(c, list | tuple) or scalar_type(c) is not None:
         raise TypeError(f"c must be an array, not {type(c).__name__}")
     fields["epilogue"] = Linear(_factor(alpha, "alpha"), _factor(beta, "beta"), fields.get("epilogue"))
-    return call(a, b, (c, *operands), fields, c if out is None else out, stream)
+    try:
+        return call(a, b, (c, *operands), fields, c if out is None else out, stream)
+    except (TypeError, ValueError) as error:  # give the arguments the names that they have here
+        text = re.sub(r"operands\[(\d+)\]", lambda at: f"operands[{int(at[1]) - 1}]" if int(at[1]) else "c", str(error))
+        error.args = (re.sub(r"\bout (?=has|is|requires)", "c ", text) if out is None else text,)
+        raise
 
 
 def _factor(value: Any, name: str) -> Any:

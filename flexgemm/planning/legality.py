@@ -10,7 +10,7 @@ from ..lang.isa.threads import WARP
 from .lowering import output, tile_layouts
 from .problem import Problem
 
-SPARE_REGISTERS = 24  # a thread needs at least these beside its accumulators
+SPARE_REGISTERS = 32  # a thread needs at least these beside its accumulators
 
 
 def most_stages(problem: Problem, schedule: Schedule, target: Target) -> int:

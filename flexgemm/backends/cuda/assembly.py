@@ -47,7 +47,11 @@ def definition(instruction: ir.Instruction, name: str, offsets: dict[str, np.nda
 
     def fill(match: re.Match[str]) -> str:
         names = slots[match[1]]
-        return names[int(match[2] or 0)] if match[2] or len(names) == 1 else "{" + ", ".join(names) + "}"
+        return (
+            names[int(match[2] or 0)]
+            if match[2] or not instruction.ports[match[1]].length
+            else "{" + ", ".join(names) + "}"
+        )
 
     ptx = _PLACEHOLDER.sub(fill, instruction.ptx.replace("%", "%%"))
     ptx = f"{{ {predicates}{ptx} }}" if predicates else ptx

@@ -18,7 +18,7 @@ MAX_OPERATIONS = 2**31
 
 
 class Emulator:
-    name = "emulator"
+    name = "the emulator"
     label = "the emulator"
     in_host_memory = True
 

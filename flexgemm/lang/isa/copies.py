@@ -58,7 +58,7 @@ def async_copy(size: int) -> Issuer:
 
     @instruction(ptx, {"target": i32, "source": u64, "valid": i32}, name=f"async_copy_{size}")
     def meaning(threads: Threads, target: np.ndarray, source: np.ndarray, valid: np.ndarray) -> None:
-        if (source % size).any() or (valid < 0).any() or (valid > size).any():
+        if (source[valid > 0] % size).any() or (valid < 0).any() or (valid > size).any():
             raise threads.fail(f"cp.async needs a source aligned to {size} bytes, and 0 to {size} valid bytes")
         data = threads.load("global", source, u8, size, valid == size)
         for byte in range(valid[valid < size].max(initial=0)):

@@ -79,8 +79,9 @@ def sync_group(threads: Threads, name: np.ndarray, count: np.ndarray) -> Conditi
     return threads.meet(int(name[0]), int(count[0]))
 
 
-@instruction("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;", scope=32, blocks=True)
+@instruction("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;", scope=32, blocks=True)
 def sync_cluster(threads: Threads) -> Condition:
+    """Wait for the whole cluster. It is relaxed: of the writes before it, only published mbarriers may be relied on."""
     return threads.meet("cluster", cluster=True)
 
 

@@ -63,9 +63,11 @@ class AsyncRegisters:
     def read(self) -> Value:
         self.core.settle()
         blocks, count = self.registers.shape
-        pin(self.registers.dtype, count)(self.registers)
+        hold = pin(self.registers.dtype, count)
+        hold(self.registers)
         with when(~self.begun):
             self.registers[...] = 0
+            hold(self.registers)  # which keeps this a branch, rather than a select on every element
         return self.registers.reshape(blocks, -1, 2, 2).transpose(0, 2, 1, 3).reshape(2 * blocks, -1)
 
     def clear(self) -> None:

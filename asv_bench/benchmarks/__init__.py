@@ -1,0 +1,1 @@
+"""The benchmarks: `cases` lists them, `measure` times them, and `suite` hands the times to asv."""

@@ -1,0 +1,147 @@
+"""The one list of cases. Nothing here touches a GPU, or imports a framework, until a case's `build` is called."""
+
+import itertools
+import math
+import random
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import attrs
+
+OURS = "flexgemm"
+TYPES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32", "f64": "float64"}
+TRANSPOSES = ("NN", "NT", "TN", "TT")  # of row-major A and B; a linear layer is NT
+
+# (N, K) of each projection, with the query, key and value fused, and the gate and up likewise.
+LLAMA = {
+    "8B qkv": (6144, 4096),
+    "8B out": (4096, 4096),
+    "8B gate+up": (28672, 4096),
+    "8B down": (4096, 14336),
+    "70B qkv": (10240, 8192),
+    "70B out": (8192, 8192),
+    "70B gate+up": (57344, 8192),
+    "70B down": (8192, 28672),
+}
+
+
+@attrs.frozen
+class Trial:
+    """One draw of a case's data, and everyone's way to compute its result."""
+
+    contenders: dict[str, Callable[[], Any]]
+    check: Callable[[Any], None]  # raises unless a contender's result is right
+
+
+@attrs.frozen
+class Case:
+    family: str
+    group: str  # cases of one group share a row in the summary
+    variant: str
+    build: Callable[[], Trial]
+    operations: float
+    bytes: float  # that must cross the memory bus
+    peers: tuple[str, ...] = ("cuBLAS",)
+    clock: str = "device"  # or "host", for the time that a call takes to return
+
+    @property
+    def name(self) -> str:
+        return f"{self.family}: {self.group} {self.variant}"
+
+
+def _checker(a: Any, b: Any) -> Callable[[Any], None]:
+    """Every element, against a product in a wider type, within one rounding of the result and the sum's own error."""
+    import torch
+
+    def check(result: Any) -> None:
+        wide = torch.float32 if a.element_size() == 2 else torch.float64
+        exact = a.to(wide) @ b.to(wide)
+        slack = torch.finfo(a.dtype).eps * (exact.abs() + math.sqrt(a.shape[1]) * (1 if a.element_size() == 2 else 64))
+        if not ((torch.as_tensor(result, device="cuda").to(wide) - exact).abs() <= slack).all():
+            raise AssertionError("the result is wrong")
+
+    return check
+
+
+def _operands(m: int, n: int, k: int, dtype: str, transposes: str) -> tuple[Any, Any]:
+    import torch
+
+    def draw(rows: int, columns: int, transposed: bool) -> Any:
+        shape = (columns, rows) if transposed else (rows, columns)
+        x = torch.randn(shape, device="cuda", dtype=getattr(torch, TYPES[dtype]))
+        return x.T if transposed else x
+
+    return draw(m, k, transposes[0] == "T"), draw(k, n, transposes[1] == "T")
+
+
+def product(
+    family: str, label: str, m: int, n: int, k: int, dtype: str, transposes: str, clock: str = "device"
+) -> Case:
+    def build() -> Trial:
+        import torch
+
+        import flexgemm as fg
+
+        a, b = _operands(m, n, k, dtype, transposes)
+        return Trial({OURS: lambda: fg.matmul(a, b), "cuBLAS": lambda: torch.matmul(a, b)}, _checker(a, b))
+
+    size = int(dtype[-2:]) // 8
+    group = f"{label} {m} x {n} x {k}".strip()
+    return Case(
+        family, group, f"{dtype} {transposes}", build, 2 * m * n * k, size * (m * k + k * n + m * n), clock=clock
+    )
+
+
+def _halves(family: str, label: str, m: int, n: int, k: int) -> Iterator[Case]:
+    for dtype, transposes in itertools.product(("bf16", "f16"), TRANSPOSES):
+        yield product(family, label, m, n, k, dtype, transposes)
+
+
+def squares(draw: random.Random | None) -> Iterator[Case]:
+    for n in sorted(draw.sample(range(2048, 8193, 64), 7)) if draw else range(2048, 8193, 1024):
+        yield from _halves("squares", "", n, n, n)
+
+
+def llama(draw: random.Random | None) -> Iterator[Case]:
+    tokens = draw.randrange(2048, 8193, 8) if draw else 4096
+    for label, (n, k) in LLAMA.items():
+        yield from _halves("llama", label, tokens, n, k)
+
+
+def odd(draw: random.Random | None) -> Iterator[Case]:
+    """No leading dimension is a multiple of 16 bytes, so both operands are packed, and that time is counted."""
+    yield from _halves("odd", "", 4095, 4097, 4099)
+    draw = draw or random.Random(0)
+    for _ in range(12):
+        sizes = (int(math.exp(draw.uniform(math.log(1000), math.log(8000)))) | 1 for _ in "mnk")
+        yield from _halves("odd", "", *sizes)
+
+
+def mixed(draw: random.Random | None) -> Iterator[Case]:
+    """Aligned shapes of every proportion."""
+    draw = draw or random.Random(0)
+    for _ in range(30):
+        sizes = (8 * round(2 ** draw.uniform(3, 11)) for _ in "mnk")
+        yield product("mixed", "", *sizes, "bf16", draw.choice(TRANSPOSES))
+
+
+def wide(draw: random.Random | None) -> Iterator[Case]:
+    """float32 and float64, on the scalar core."""
+    for dtype, n in itertools.product(("f32", "f64"), (draw.randrange(512, 4097),) if draw else (1024, 4096)):
+        yield product("wide", dtype, n, n, n, dtype, "NN")
+
+
+def host(draw: random.Random | None) -> Iterator[Case]:
+    """The time that a warm call takes to return, with the GPU keeping up."""
+    n = 8 * draw.randrange(8, 64) if draw else 256
+    yield product("host", "one launch", n, n, n, "bf16", "NN", clock="host")
+    yield product("host", "two launches", n + 1, n + 1, 1025, "bf16", "NN", clock="host")
+
+
+FAMILIES = {family.__name__: family for family in (squares, llama, odd, mixed, wide, host)}
+
+
+def cases(families: list[str] | None = None, seed: int | None = None) -> list[Case]:
+    """The standard cases or, given a seed, fresh shapes of the same kinds."""
+    draws = {name: None if seed is None else random.Random(f"{name} {seed}") for name in families or FAMILIES}
+    return [case for name, draw in draws.items() for case in FAMILIES[name](draw)]

@@ -1,0 +1,91 @@
+"""The method: the same data for all, every result checked, contenders interleaved, and medians."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+from .cases import Case
+
+ROUNDS = 11
+SAMPLE_SECONDS = 2e-3  # roughly, for one replay of a graph
+RIDGE = 250  # operations a byte, under which a case is bound by memory and so is timed with a cold L2
+HOST_CALLS = 200
+
+Timer = Callable[[], float]
+
+
+def has_gpu() -> bool:
+    try:
+        import torch
+    except ImportError:
+        return False
+    return bool(torch.cuda.is_available())
+
+
+def device_timer(calls: list[Callable[[], Any]]) -> Timer:
+    """Captures the calls in a CUDA graph. The timer replays it, and gives the seconds for one call."""
+    import torch
+
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        calls[0]()  # cuBLAS sets up its workspace for each stream
+        graph.capture_begin()
+        for call in calls:
+            call()
+        graph.capture_end()
+    stream.synchronize()
+
+    def timer() -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        graph.replay()  # so that the timed replay is queued behind work, and the host's delay is not counted
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) / 1e3 / len(calls)
+
+    return timer
+
+
+def host_timer(call: Callable[[], Any]) -> Timer:
+    import torch
+
+    def timer() -> float:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(HOST_CALLS):
+            call()
+        return (time.perf_counter() - start) / HOST_CALLS
+
+    return timer
+
+
+def race(timers: dict[str, Timer], rounds: int = ROUNDS) -> dict[str, float]:
+    """Medians, with the contenders taking turns in alternating order, so that they share any drift of the clocks."""
+    samples: dict[str, list[float]] = {name: [] for name in timers}
+    for turn in range(rounds):
+        for name in list(timers)[:: -1 if turn % 2 else 1]:
+            samples[name].append(timers[name]())
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def measure(case: Case) -> dict[str, float]:
+    """Seconds a call, for each contender."""
+    import torch
+
+    torch.manual_seed(0)
+    cold = case.clock == "device" and case.operations < RIDGE * case.bytes
+    cache = torch.cuda.get_device_properties().L2_cache_size
+    trials = [case.build() for _ in range(min(math.ceil(3 * cache / case.bytes), 1024) if cold else 1)]
+    for contender in trials[0].contenders.values():
+        trials[0].check(contender())
+    if case.clock == "host":
+        return race({name: host_timer(call) for name, call in trials[0].contenders.items()})
+    estimate = max(case.operations / 6e14, case.bytes / 3e12, 1e-5)
+    turns = trials * max(1, round(SAMPLE_SECONDS / estimate / len(trials)))
+    times = race({name: device_timer([trial.contenders[name] for trial in turns]) for name in trials[0].contenders})
+    torch.cuda.empty_cache()
+    return times

@@ -1,0 +1,28 @@
+"""The same tests run on the GPU where there is one, and on the emulator where there is not."""
+
+import os
+import tempfile
+
+import numpy as np
+import pytest
+
+from flexgemm.backends import device_for_host_arrays
+from flexgemm.backends.cuda import driver
+
+os.environ.setdefault("FLEXGEMM_DEVICE", "cuda" if driver.installed() else "emulator")
+if "FLEXGEMM_CACHE_DIR" not in os.environ:
+    _cache = tempfile.TemporaryDirectory(prefix="flexgemm-tests-")
+    os.environ["FLEXGEMM_CACHE_DIR"] = _cache.name
+
+
+def pytest_runtest_setup(item):
+    device = device_for_host_arrays()
+    if item.get_closest_marker("gpu") and device.in_host_memory:
+        pytest.skip("needs a GPU")
+    if item.get_closest_marker("hopper") and not device.target.has_wgmma:
+        pytest.skip("needs sm_90a")
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)

@@ -1,0 +1,221 @@
+"""PyTorch and CuPy: their arrays in and out, their streams, their graphs. Host tensors need no GPU."""
+
+import concurrent.futures
+
+import numpy as np
+import pytest
+
+import flexgemm as fg
+
+from .support import assert_same, exact, small
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+@pytest.fixture
+def cupy():
+    return pytest.importorskip("cupy")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("name", "result"),
+    [
+        ("float16",) * 2,
+        ("bfloat16",) * 2,
+        ("float64",) * 2,
+        ("int8", "int32"),
+        ("float8_e4m3fn", "float32"),
+        ("bool",) * 2,
+    ],
+)
+def test_tensors_in_and_out(torch, device, name, result, rng):
+    a, b = (torch.from_numpy(small(rng, (40, 48), "f4")).to(device, getattr(torch, name)) for _ in "ab")
+    product = fg.matmul(a, b.T)
+    assert product.device == a.device and product.dtype == getattr(torch, result) and product.is_contiguous()
+    assert torch.equal(product, (a.double() @ b.double().T).to(product.dtype))
+    assert_same(product.double().cpu(), fg.Gemm().reference(a, b.T))
+    assert fg.matmul(a[0], b[0], out_dtype=torch.float32).shape == ()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_misaligned_view_after_an_aligned_one(torch, device):
+    data, ones = torch.arange(129, device=device).half(), torch.ones(16, 8, device=device).half()
+    for view in (data[:128].view(8, 16), data[1:].view(8, 16)):
+        assert torch.equal(fg.matmul(view, ones), view @ ones)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_lazy_minus_sign_is_kept(torch, device):
+    x = torch.tensor([[1 + 2j]], device=device)
+    assert [fg.matmul(y.imag, x.real).item() for y in (x, x.conj(), x.conj())] == [2, -2, -2]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_gradient_is_never_lost_silently(torch, device):
+    plain, weight = torch.ones(4, 4, device=device), torch.nn.Parameter(torch.ones(4, 4, device=device))
+    with torch.no_grad():
+        assert (fg.matmul(plain, weight) == 4).all()
+    with pytest.raises(ValueError, match="b requires grad"):
+        fg.matmul(plain, weight)
+    with pytest.raises(ValueError, match=r"operands\[0\] requires grad"):
+        fg.matmul(plain, plain, weight, epilogue=np.add)
+    with pytest.raises(ValueError, match="out requires grad"):
+        fg.matmul(plain, plain, out=weight)
+    fg.matmul(plain, plain)
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(ValueError, match="a requires grad"):
+        fg.matmul(torch.autograd.forward_ad.make_dual(plain, plain), plain)
+    for _ in ("cold", "warm"):
+        saved = plain.clone()
+        loss = (weight * saved).sum()
+        fg.matmul(plain, plain, out=saved)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_tensors_that_cannot_be_used(torch, device):
+    x = torch.ones(4, 4, device=device)
+    with pytest.raises(TypeError, match="b must be a plain dense tensor"):
+        fg.matmul(x, x.to_sparse())
+    with pytest.raises(TypeError, match="a has type"):
+        fg.matmul(x.cfloat(), x)
+    with pytest.raises(ValueError, match="b is on the device meta"):
+        fg.matmul(x, x.to("meta"))
+    with pytest.raises(ValueError, match="share their memory"):
+        fg.matmul(x, x, out=torch.zeros(4, device=device).expand(4, 4))
+
+
+@pytest.mark.gpu
+def test_mixed_devices_and_kinds(torch, cupy):
+    x = torch.ones(4, 4, device="cuda")
+    with pytest.raises(ValueError, match="a is on cuda:0, but b is on the host"):
+        fg.matmul(x, np.ones((4, 4), "f4"))
+    with pytest.raises(ValueError, match=r"operands\[0\] is on the host"):
+        fg.matmul(x, x, torch.ones(4), epilogue=np.add)
+    with pytest.raises(TypeError, match="b is a CuPy array"):
+        fg.matmul(x, cupy.ones((4, 4), "f4"))
+    assert (fg.matmul(x, x) == 4).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["f2", "f4", "i8"])
+def test_cupy_in_and_out(cupy, dtype, rng):
+    a, b, c = small(rng, (3, 70, 70), dtype)
+    x, y, z = map(cupy.asarray, (a, b, c))
+    product = fg.matmul(x[::-1], y.T)
+    assert isinstance(product, cupy.ndarray)
+    assert_same(product.get(), exact(a[::-1], b.T))
+    assert fg.gemm(x, y, z, alpha=2, beta=-1) is z
+    assert_same(z.get(), 2 * exact(a, b) - c)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("k", [64, 1025], ids=["direct", "packed"])
+@pytest.mark.parametrize("explicit", [False, True])
+def test_work_goes_on_torchs_stream(torch, k, explicit):
+    a, b = torch.ones(64, k, device="cuda").half(), torch.ones(k, 64, device="cuda").half()
+    fg.matmul(a, b)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)
+        a.fill_(0.5)
+        result = None if explicit else fg.matmul(a, b)
+    result = fg.matmul(a, b, stream=side) if explicit else result
+    assert not side.query(), "the call waited for the GPU"
+    side.synchronize()
+    assert (result == k / 2).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("explicit", [False, True])
+def test_work_goes_on_cupys_stream(cupy, explicit):
+    spin = cupy.RawKernel(
+        'extern "C" __global__ void spin() { for (long t = clock64(); clock64() < t + 200000000;); }', "spin"
+    )
+    a = cupy.ones((64, 64), "f2")
+    a.fill(1)
+    spin.compile()
+    fg.matmul(a, a)
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True) as side:
+        spin((1,), (1,), ())
+        a.fill(2)
+        result = None if explicit else fg.matmul(a, a)
+    result = fg.matmul(a, a, stream=side) if explicit else result
+    assert not side.done, "the call waited for the GPU"
+    side.synchronize()
+    assert (result == 256).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("k", [64, 1025], ids=["direct", "packed"])
+def test_calls_can_be_captured_in_a_graph(torch, k):
+    a, b = torch.ones(64, k, device="cuda").half(), torch.ones(k, 64, device="cuda").half()
+    fg.matmul(a, b)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = fg.matmul(a, b)
+    fg.matmul(b.T.contiguous(), b)
+    a.fill_(0.5)
+    graph.replay()
+    assert (result == k / 2).all()
+
+
+@pytest.mark.gpu
+def test_a_warm_call_copies_and_allocates_nothing_but_its_result(torch):
+    a = torch.ones(1024, 1024, device="cuda").half()
+    fg.matmul(a, a.T)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    result = fg.matmul(a, a.T)
+    assert torch.cuda.max_memory_allocated() - before == result.nbytes
+
+
+@pytest.mark.gpu
+def test_a_chain_of_early_launches_stays_in_order(torch):
+    shift = torch.eye(1001, device="cuda").roll(1, 1).half()
+    x = first = torch.randint(-9, 9, (1001, 1001), device="cuda").half()
+    for _ in range(200):
+        x = fg.matmul(x, shift)
+    assert torch.equal(x, first.roll(200, 1))
+
+
+@pytest.mark.gpu
+def test_threads_share_a_plan(torch):
+    def work(value):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            a = torch.full((128, 128), float(value), device="cuda").half()
+            return all((result == 128 * value**2).all() for result in [fg.matmul(a, a) for _ in range(300)])
+
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(work, range(8)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("core", [pytest.param("wgmma", marks=pytest.mark.hopper), "mma"])
+@pytest.mark.parametrize("offset", [0, 1])
+def test_offsets_past_32_bits(torch, core, offset):
+    memory = torch.zeros(2**31 + 64, dtype=torch.half, device="cuda")
+    a, out = (memory.as_strided((3, 16), (2**30, 1), start + offset) for start in (0, 32))
+    a.copy_(torch.tensor([[1], [2], [3]]))
+    ones, schedule = torch.ones(16, 16, device="cuda").half(), fg.Schedule(core=core)
+    fg.matmul(a, ones, out=out, schedule=schedule)
+    assert out[:, 5].tolist() == [16, 32, 48]
+    assert fg.matmul(a[:, None], ones, schedule=schedule)[:, 0, 5].tolist() == [16, 32, 48]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [(2048, 2048, 2048), (4095, 4097, 1027), (3000, 5000, 520)], ids=str)
+@pytest.mark.parametrize("name", ["bfloat16", "float32"])
+def test_large_products_are_exact_and_repeatable(torch, size, name):
+    m, n, k = size
+    a, b = (torch.randint(-3, 4, shape, device="cuda").to(getattr(torch, name)) for shape in ((m, k), (k, n)))
+    assert torch.equal(fg.matmul(a, b), (a.double() @ b.double()).to(a.dtype))
+    a, b = torch.randn_like(a), torch.randn_like(b)
+    first = fg.matmul(a, b)
+    assert all(torch.equal(fg.matmul(a, b), first) for _ in range(10))

@@ -1,0 +1,303 @@
+"""Every instruction's NumPy meaning, held against what it should do and, on a GPU, against the hardware.
+
+Each exercise is a small kernel, its arrays, and what its last array must hold afterwards.
+"""
+
+import ast
+import itertools
+import pathlib
+
+import numpy as np
+import pytest
+
+from flexgemm import lang
+from flexgemm.backends.cuda import compiler, printer
+from flexgemm.backends.emulator import EMULATOR
+from flexgemm.backends.emulator.program import lay_out
+from flexgemm.lang import Tile, TileLayout, arange, dtypes, ir, isa, when
+from flexgemm.lang.isa import barriers, copies, matrix, memory, threads, wgmma
+
+from .support import bf16, describe, e4m3, e5m2, exact, run, small
+
+RNG = np.random.default_rng(0)
+EXERCISES = {}
+
+
+def exercise(kernel, blocks, inputs, expected, *label):
+    arrays = (*inputs, np.zeros_like(expected))
+    EXERCISES["-".join(map(str, (kernel.__name__, *label)))] = kernel, blocks, arrays, expected
+
+
+def words(*shape):
+    return RNG.integers(0, 2**32, shape, dtype="u4")
+
+
+def identities(out):
+    lang.configure(threads=64)
+    lang.start_early()
+    t, block = lang.thread_index(), lang.block_index()
+    wide = lang.shuffle(t.astype("i8") << 33, lang.lane_index() ^ 5) >> 33
+    values = [
+        t,
+        lang.block_count(),
+        lang.warp_index(),
+        wide,
+        threads.ballot(t % 3 == 0),
+        threads.ballot(threads.elect()),
+    ]
+    for row, value in enumerate(values):
+        out[block, row, t] = value
+
+
+_t = np.arange(64)
+_ballots = ((_t % 3 == 0).reshape(2, 32) << np.arange(32)).sum(1).repeat(32)
+exercise(identities, 3, [], np.array([[_t, _t * 0 + 3, _t // 32, _t ^ 5, _ballots, _t * 0 + 1]] * 3))
+
+
+def conversions(dtype):
+    def round_trip(x, out):
+        at = lang.thread_index(), arange(4)
+        out[at] = x[at].astype(dtype)
+
+    x = np.float32(RNG.standard_normal((32, 4)) * 10.0 ** RNG.integers(-4, 4, (32, 4)))
+    exercise(round_trip, 1, [x], dtypes.cast(x, dtype).astype("f4"), dtype)
+
+
+def plain_accesses(size):
+    def loads_and_stores(x, out):
+        lang.configure(threads=128)
+        t, shared = lang.thread_index(), lang.allocate(128 * size)
+        data = memory.load("global", x.address((t, 0)), x.dtype, size, t % 4 != 1)
+        memory.store("shared", shared + t * size, data)
+        threads.sync_group(1 + t // 64, 64)
+        data = memory.load("shared", shared + (t ^ 33) * size, x.dtype, size)
+        memory.store("global", out.address((t, 0)), data, t % 8 != 0)
+
+    x, t = RNG.integers(1, 256, (128, size), dtype="u1"), np.arange(128)
+    exercise(loads_and_stores, 1, [x], (x * (t % 4 != 1)[:, None])[t ^ 33] * (t % 8 != 0)[:, None], size)
+
+
+def atomics(space):
+    def atomic_updates(x, out):
+        lang.configure(threads=64)
+        t = lang.thread_index()
+        cells = lang.allocate(32) + 4 * arange(8) if space == "shared" else out.address((arange(8),))
+        with when(t == 0):
+            memory.store(space, cells, lang.as_value(np.int32([0, 99, 0, -1, 0, 0, 0, 0])[:, None], "i4"))
+        lang.sync_block()
+        for cell, operation in zip(cells, ("add", "min", "max", "and", "or"), strict=False):
+            memory.atomic(operation, space, dtypes.i32)(cell, x[t])
+        memory.atomic("exch", space, dtypes.i32)(cells[5], 5)
+        won = memory.atomic("cas", space, dtypes.i32)(cells[6], 0, 6) == 0
+        memory.atomic("add", space, dtypes.i32)(cells[7], won)
+        lang.sync_block()
+        with when(t == 0):
+            out[arange(8)] = memory.load(space, cells, dtypes.i32)[:, 0]
+
+    x = np.int32(RNG.integers(-50, 50, 64)) | 4
+    folds = [x.sum(), x.min(), x.max(), np.bitwise_and.reduce(x), np.bitwise_or.reduce(x)]
+    exercise(atomic_updates, 1, [x], np.int32([*folds, 5, 6, 1]), space)
+
+
+def async_copies(size):
+    def cp_async(x, out):
+        t, shared = lang.thread_index(), lang.allocate(32 * size)
+        copies.async_copy(size)(shared + t * size, x.address((t, 0)), t % (size + 1))
+        copies.async_copies.commit()
+        copies.async_copies.commit()
+        copies.async_copies.wait(1)
+        lang.sync_warp()
+        out.write((t, 0), memory.load("shared", shared + t * size, x.dtype, size))
+
+    x = RNG.integers(1, 256, (32, size), dtype="u1")
+    exercise(cp_async, 1, [x], x * (np.arange(size) < np.arange(32)[:, None] % (size + 1)), size)
+
+
+def fill(tile, x, count):
+    """Every element of a tile, written with ordinary stores by `count` threads."""
+    rows, columns = tile.layout.shape
+    for flat in lang.loop(lang.thread_index(), rows * columns, count):
+        tile[flat // columns, flat % columns] = x[flat // columns, flat % columns]
+    copies.fence_proxy()
+    lang.sync_block()
+
+
+def new_tile(dtype, shape, inner):
+    layout = TileLayout(np.dtype(dtype), shape, inner)
+    return Tile(layout, lang.allocate(layout.bytes))
+
+
+def tma(width, rank):
+    """A box that hangs over two edges. Reading it back through `Tile` also checks the swizzle."""
+    n = width // 2
+    x = RNG.integers(1, 999, (2, 20, n + 8), dtype="u2")
+
+    def tensor_map(pointer):
+        return lang.TensorMap(
+            pointer, 2, (n + 8, 20, 2)[:rank], (2 * n + 16, 40 * n + 320)[: rank - 1], (n, 16, 1)[:rank]
+        )
+
+    def tma_loads(x, x_map, out):
+        lang.configure(threads=32, cluster=2)
+        t, block, tile = lang.thread_index(), lang.block_index(), new_tile("u2", (32, n), 1)
+        full, done = lang.allocate(8, 8), lang.allocate(8, 8)
+        with when(t == 0):
+            copies.tma_prefetch(x_map)
+            barriers.mbarrier_init(full, 1)
+            barriers.mbarrier_init(done, 2)
+        barriers.mbarrier_publish()
+        threads.sync_cluster()
+        with when(t == 0):
+            barriers.mbarrier_expect(full, 32 * width)
+            copies.tma_load(rank)(tile.address, full, x_map, *(0, 0, 1)[:rank])
+            with when(block == 1):
+                copies.tma_load(rank, True)(tile.address + 16 * width, full, x_map, *(16, 8, 0)[:rank], 3)
+        barriers.mbarrier_wait(full, 0)
+        out[block, t, arange(n)] = tile[t, arange(n)]
+        with when(t == 0):
+            barriers.mbarrier_arrive(done)
+            barriers.mbarrier_arrive_at(done, 1 - block)
+        barriers.mbarrier_wait(done, 0)
+
+    overhang = np.pad(x[0], ((0, 16), (0, n + 16)))[8:24, 16 : 16 + n]
+    exercise(tma_loads, 2, [x, tensor_map], np.array([np.vstack([x[rank - 2, :16, :n], overhang])] * 2), width, rank)
+
+    def tma_stores(values, out, out_map):
+        tile = new_tile("u2", (16, n), 1)
+        fill(tile, values, 32)
+        with when(threads.elect()):
+            copies.tma_store(rank)(tile.address, out_map, *(8 + 8 * (n > 8), 8, 1)[:rank])
+            copies.tma_stores.commit()
+            copies.tma_stores.wait()
+
+    values, expected, first = x[0, :16, :n], np.zeros_like(x), 8 + 8 * (n > 8)
+    expected[rank - 2, 8:, first:] = values[:12, : n + 8 - first]
+    EXERCISES[f"tma_stores-{width}-{rank}"] = tma_stores, 1, (values, np.zeros_like(x), tensor_map), expected
+
+
+def matrix_moves(inner, count):
+    def ldmatrix(x, out):
+        tile, lane = new_tile("u2", (16, 16), inner), lang.lane_index()
+        fill(tile, x, 32)
+        halves = matrix.load_matrices(count, not inner)(tile.matrix_rows(0, 0)).view("u2").reshape(count, 2)
+        m = arange(count)[:, None]
+        out[m % 2 * 8 + lane // 4, m // 2 * 8 + lane % 4 * 2 + arange(2)] = halves
+
+    def stmatrix(x, out):
+        tile, lane, m = new_tile("u2", (16, 16), inner), lang.lane_index(), arange(4)[:, None]
+        halves = x[m % 2 * 8 + lane // 4, m // 2 * 8 + lane % 4 * 2 + arange(2)]
+        matrix.store_matrices(not inner)(tile.matrix_rows(0, 0), halves.view("u4")[:, 0])
+        lang.sync_warp()
+        out[lane % 16, arange(16)] = tile[lane % 16, arange(16)]
+
+    x = RNG.integers(1, 999, (16, 16), dtype="u2")
+    loaded = np.kron((np.arange(4) < count).reshape(2, 2).T, np.ones((8, 8), "u2"))
+    exercise(ldmatrix, 1, [x], x * loaded, inner, count)
+    exercise(stmatrix, 1, [x], x, inner)
+
+
+def warp_product(dtype):
+    def mma(a, b, c, out):
+        row, pair = lang.lane_index() // 4, lang.lane_index() % 4 * 2 + arange(2)
+        m, h = arange(4)[:, None], arange(2)[:, None]
+        d = lang.variable(c[row + 8 * h, pair].reshape(4))
+        matrix.mma(dtype)(
+            d, a[row + m % 2 * 8, pair + m // 2 * 8].view("u4")[:, 0], b[row, pair + 8 * h].view("u4")[:, 0]
+        )
+        out[row + 8 * h, pair] = d.reshape(2, 2)
+
+    a, b, c = small(RNG, (16, 16), dtype), small(RNG, (8, 16), dtype), small(RNG, (16, 8), "f4")
+    exercise(mma, 1, [a, b, c], np.float32(exact(a, b.T) + c), dtype)
+
+
+def warpgroup_product(dtype, n, k, a_inner, b_inner):
+    def warpgroup_mma(a, b, out):
+        lang.configure(threads=384)
+        tiles = new_tile(dtype, (64, k), a_inner), new_tile(dtype, (n, k), b_inner)
+        for tile, x in zip(tiles, (a, b), strict=True):
+            fill(tile, x, 384)
+        with when(lang.warp_index() >= 4):
+            threads.set_registers("dec", 40)()
+        with lang.otherwise():
+            threads.set_registers("inc", 232)()
+            d = lang.variable(7.0, shape=(n // 2,))
+            wgmma.wgmma_fence()
+            for step in range(0, k, 16):
+                descriptors = [
+                    wgmma.descriptor(
+                        t.address, t.layout.width, t.layout.panel_bytes, t.layout.offset(0, step, swizzled=False)
+                    )
+                    for t in tiles
+                ]
+                wgmma.wgmma(dtype, n, bool(a_inner), bool(b_inner))(d, *descriptors, step > 0)
+            wgmma.products.commit()
+            wgmma.products.wait()
+            wgmma.pin(d.dtype, n // 2)(d)
+            lane, r = lang.lane_index(), arange(n // 2)
+            out[lang.thread_index() // 32 * 16 + lane // 4 + r // 2 % 2 * 8, r // 4 * 8 + lane % 4 * 2 + r % 2] = d
+
+    a, b = small(RNG, (64, k), dtype), small(RNG, (n, k), dtype)
+    exercise(warpgroup_mma, 1, [a, b], np.float32(exact(a, b.T)), dtype, n, k, a_inner, b_inner)
+
+
+for dtype in (np.dtype("f2"), bf16, e4m3, e5m2):
+    conversions(dtype)
+for size in (1, 2, 4, 8, 16):
+    plain_accesses(size)
+for space in ("global", "shared"):
+    atomics(space)
+for size in (4, 8, 16):
+    async_copies(size)
+for options in itertools.product((16, 32, 64, 128), (2, 3)):
+    tma(*options)
+for options in itertools.product((0, 1), (1, 2, 4)):
+    matrix_moves(*options)
+for dtype in (np.dtype("f2"), bf16):
+    warp_product(dtype)
+for (dtype, n, k), *inners in itertools.product(
+    [(bf16, 16, 16), (np.dtype("f2"), 96, 32), (bf16, 128, 128)], (0, 1), (0, 1)
+):
+    warpgroup_product(dtype, n, k, *inners)
+
+
+@pytest.mark.parametrize("name", EXERCISES)
+def test_meaning_is_right_and_ptx_assembles(name):
+    kernel, blocks, arrays, expected = EXERCISES[name]
+    np.testing.assert_array_equal(run(kernel, blocks, *arrays, device=EMULATOR)[-1], expected)
+    assert compiler.cubin(printer.source(describe(kernel, blocks, *arrays).kernel), "sm_90a").registers > 0
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+@pytest.mark.parametrize("name", EXERCISES)
+def test_hardware_agrees_with_meaning(name):
+    kernel, blocks, arrays, _ = EXERCISES[name]
+    np.testing.assert_array_equal(run(kernel, blocks, *arrays)[-1], run(kernel, blocks, *arrays, device=EMULATOR)[-1])
+
+
+def test_every_instruction_has_an_exercise():
+    defined = {
+        (str(path), node.decorator_list[0].lineno)
+        for path in pathlib.Path(isa.__file__).parent.glob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.FunctionDef) and ast.unparse(node).startswith("@instruction(")
+    }
+    steps = [
+        step for kernel, _, arrays, _ in EXERCISES.values() for step in lay_out(describe(kernel, 1, *arrays).kernel)
+    ]
+    codes = [step.instruction.meaning.__code__ for step in steps if isinstance(step, ir.Issue)]
+    assert len(defined) > 30
+    assert defined <= {(code.co_filename, code.co_firstlineno) for code in codes}
+
+
+def test_a_plugin_can_add_an_instruction():
+    @lang.instruction("popc.b32 $count, $bits;", {"count": lang.out(dtypes.u32), "bits": dtypes.u32}, pure=True)
+    def popcount(threads, bits):
+        return np.bitwise_count(bits)
+
+    def kernel(x):
+        x[lang.thread_index()] = popcount(x[lang.thread_index()])
+
+    x = words(32)
+    assert "popc.b32" in compiler.ptx(printer.source(describe(kernel, 1, x).kernel), "sm_80")
+    assert run(kernel, 1, x)[0].tolist() == [int(word).bit_count() for word in x]

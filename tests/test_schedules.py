@@ -1,0 +1,157 @@
+"""Both main loops, every route and every kind of schedule, on shapes with ragged edges."""
+
+import itertools
+
+import attrs
+import numpy as np
+import pytest
+
+import flexgemm as fg
+from flexgemm.planning.choosing import SHAPES
+
+from .support import Placed, assert_same, bf16, checked_product, exact, small
+
+ORDERS = ["".join(pair) for pair in itertools.product("CF", repeat=2)]
+
+
+def operands(rng, m, n, k, dtype="f2", orders="CC"):
+    return small(rng, (m, k), dtype, orders[0]), small(rng, (k, n), dtype, orders[1])
+
+
+def hopper_if(core, *values):
+    return pytest.param(core, *values, marks=[pytest.mark.hopper] * (core == "wgmma"))
+
+
+CORES = [hopper_if(core) for core in ("wgmma", "mma", "scalar")]
+
+
+@pytest.mark.parametrize("core", CORES)
+@pytest.mark.parametrize("orders", ORDERS)
+@pytest.mark.parametrize("dtype", ["f2", bf16], ids=str)
+@pytest.mark.parametrize("swap", [False, True])
+def test_every_transpose_is_loaded_directly(core, orders, dtype, swap, rng):
+    plan = checked_product(*operands(rng, 136, 200, 152, dtype, orders), schedule=fg.Schedule(core=core, swap=swap))
+    assert len(plan.kernels) == 1
+    assert ("wgmma.mma_async" in plan.source) == (core == "wgmma")
+    assert ("cp.async.bulk.tensor" if core == "wgmma" else "cp.async.cg") in plan.source
+
+
+@pytest.mark.parametrize(
+    ("core", "shape"), [hopper_if(core, shape) for core, shapes in SHAPES.items() for shape in shapes], ids=str
+)
+@pytest.mark.parametrize("orders", ["CF", "FC"])
+def test_every_stock_tile(core, shape, orders, rng):
+    m, n, *warps, pingpong = shape
+    schedule = fg.Schedule(
+        core=core, tile=(m, n, 64 if core == "wgmma" else 32), warps=warps, pingpong=pingpong, swap=False
+    )
+    checked_product(*operands(rng, 2 * m + 8, 2 * n - 8, 136, "f2", orders), schedule=schedule)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("cluster", [(1, 1), (2, 1), (1, 2)], ids=str)
+@pytest.mark.parametrize("pingpong", [False, True])
+@pytest.mark.parametrize("orders", ["CF", "FC"])
+def test_persistent_blocks_take_many_tiles(cluster, pingpong, orders, rng):
+    many = 1 if fg.Gemm().plan(*operands(rng, 8, 8, 8)).target.sms < 10 else 6
+    schedule = fg.Schedule(
+        tile=(64, 32, 64), warps=(4, 1), cluster=cluster, pingpong=pingpong, stages=3, band=2, core="wgmma"
+    )
+    plan = checked_product(*operands(rng, 264 * many, 136 * many, 264, "f2", orders), schedule=schedule)
+    assert ("multicast" in plan.source) == (cluster != (1, 1))
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        fg.Schedule(core="wgmma", tile=(128, 128, 128), warps=(4, 2)),
+        fg.Schedule(core="wgmma", tile=(192, 48, 32), warps=(12, 1), cluster=(1, 2)),
+        fg.Schedule(core="wgmma", tile=(64, 208, 16), warps=(4, 1), stages=5),
+        fg.Schedule(core="mma", loop="specialised", tile=(64, 64, 64), warps=(2, 2), cluster=(2, 1)),
+        fg.Schedule(core="scalar", loop="specialised", tile=(64, 64, 32), warps=(2, 2), pingpong=True),
+        fg.Schedule(core="mma", tile=(48, 80, 48), warps=(3, 1), stages=2),
+        fg.Schedule(core="scalar", tile=(16, 48, 16), warps=(1, 1), stages=5),
+    ],
+    ids=lambda schedule: f"{schedule.core}{schedule.tile}",
+)
+@pytest.mark.parametrize("orders", ["CF", "FC"])
+def test_unusual_schedules(schedule, orders, rng):
+    checked_product(*operands(rng, 200, 216, 168, "f2", orders), schedule=schedule)
+
+
+@pytest.mark.parametrize(
+    ("core", "pack"), [hopper_if("wgmma", True), *itertools.product(["mma", "scalar"], [True, False])]
+)
+@pytest.mark.parametrize("orders", ORDERS)
+def test_odd_sizes(core, pack, orders, rng):
+    plan = checked_product(*operands(rng, 131, 77, 93, "f2", orders), schedule=fg.Schedule(core=core, pack=pack))
+    assert [kernel.name for kernel in plan.kernels][:-1] == ["pack"] * pack
+
+
+@pytest.mark.parametrize("core", CORES)
+@pytest.mark.parametrize("swap", [False, True])
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "i1"])
+@pytest.mark.parametrize("strides", [(96, 1), (1, 80), (83, 1), (1, 67), (-200, 2)], ids=str)
+def test_routes_out(core, swap, dtype, strides, rng):
+    a, b = operands(rng, 64, 80, 8)
+    plan = checked_product(
+        a, b, dtype=dtype, out_dtype=dtype, strides=strides, schedule=fg.Schedule(core=core, swap=swap)
+    )
+    assert ("tma_store" in plan.source) == (core == "wgmma" and strides in [(96, 1), (1, 80)])
+
+
+@pytest.mark.parametrize("core", CORES)
+@pytest.mark.parametrize(
+    ("strides", "offset"),
+    [((48, 1), 1), ((48, 1), 2), ((50, 1), 0), ((48, 1), 0), ((-48, 1), 0), ((96, -2), 3), ((1, 40), 0)],
+    ids=str,
+)
+def test_input_strides_and_alignments(core, strides, offset, rng):
+    """The guards round these arrays are not zeros, so a load past a row's end would show."""
+    a, b = operands(rng, 37, 37, 37)
+    result = fg.matmul(
+        Placed(a, strides, offset).array, Placed(b, strides, offset).array, schedule=fg.Schedule(core=core)
+    )
+    assert_same(result, exact(a, b))
+
+
+@pytest.mark.parametrize("core", CORES)
+@pytest.mark.parametrize("k", [0, 24, 21])
+def test_batches_broadcast(core, k, rng):
+    a, b = small(rng, (2, 40, 1, 2, k)).transpose(0, 2, 3, 1, 4), small(rng, (3, 1, k, 24))
+    checked_product(a, b, schedule=fg.Schedule(core=core))
+
+
+def test_a_plan_runs_with_its_schedule_and_explains_itself(rng):
+    a, b = operands(rng, 70, 50, 33)
+    plan = fg.Gemm(schedule=fg.Schedule(pack=True, swap=True)).plan(a, b)
+    assert None not in attrs.asdict(plan.schedule).values() and plan.schedule.swap
+    assert_same(plan(a, b), exact(a, b))
+    assert "packed" in plan.explain() and "M = 70, N = 50, K = 33" in plan.explain()
+    assert ".entry flexgemm_" in plan.ptx and plan.resources.registers > 0
+
+
+def test_new_sizes_compile_nothing(rng):
+    spec = fg.Gemm(schedule=fg.Gemm().plan(*operands(rng, 256, 256, 256)).schedule)
+    sizes = [(256, 256, 256), (1, 8, 8), (1000, 24, 4096), (77, 5000, 64)]
+    assert len({spec.plan(*operands(rng, *size, orders="CF")).kernels[0].launch.kernel for size in sizes}) == 1
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"tile": (100, 64, 64)}, "multiples of 16"),
+        ({"stages": 99}, "shared memory"),
+        ({"stages": 1}, "at least 2 stages"),
+        ({"core": "mma", "cluster": (2, 1)}, "need the specialised loop"),
+        ({"core": "wgmma", "loop": "multistage"}, "needs the specialised loop"),
+        ({"core": "mma", "tile": (256, 256, 32), "warps": (2, 2)}, "registers"),
+        ({"tile": (64, 64)}, "3 positive ints"),
+        ({"core": "fast"}, "wgmma"),
+    ],
+)
+def test_illegal_schedules_are_refused_with_the_rule(fields, message):
+    a = np.ones((64, 64), "f2")
+    with pytest.raises(ValueError, match=message):
+        fg.matmul(a, a, schedule=fg.Schedule(**fields))
