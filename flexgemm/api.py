@@ -6,6 +6,8 @@ from typing import Any
 from .calling.dispatch import call
 from .calling.keys import scalar_type
 from .epilogues import Linear
+from .interop import framework_of
+from .layouts import Layout
 
 
 def matmul(a: Any, b: Any, *operands: Any, out: Any = None, stream: Any = None, **fields: Any) -> Any:
@@ -33,7 +35,7 @@ def gemm(
 
     As in BLAS, `c` is not read if `beta` is zero, nor are `a` and `b` if `alpha` is.
     """
-    if c is None or isinstance(c, list | tuple) or scalar_type(c) is not None:
+    if framework_of(type(c)) is None and not isinstance(c, Layout):
         raise TypeError(f"c must be an array, not {type(c).__name__}")
     fields["epilogue"] = Linear(_factor(alpha, "alpha"), _factor(beta, "beta"), fields.get("epilogue"))
     try:
@@ -45,6 +47,6 @@ def gemm(
 
 
 def _factor(value: Any, name: str) -> Any:
-    if scalar_type(value) is None:
+    if type(value) is not float and scalar_type(value) is None:
         raise TypeError(f"{name} must be a real scalar, not {value!r:.60}")
     return value or None

@@ -7,10 +7,9 @@ import attrs
 
 from .backends import TARGETS, device_for_host_arrays
 from .backends.emulator import EMULATOR
-from .calling.arguments import Arguments, Found
+from .calling.arguments import Arguments
 from .calling.dispatch import call
 from .calling.prepared import planned
-from .interop.mirror import Mirror
 from .plan import Plan
 from .planning.spec import Spec
 from .reference import reference
@@ -49,16 +48,11 @@ class Gemm(Spec):
         if arch is not None and arch not in TARGETS:
             raise ValueError(f"arch is {arch!r}; it must be one of {', '.join(TARGETS)}")
         arguments = Arguments.of(a, b, operands, self._fields, out).checked()
-        home = arguments.home()
-        device = home.device if home else None
-
-        def stand_in(found: Found) -> Any:
-            if found.device is not None:
-                return found.framework.resolved(found.array)
-            return Mirror.outline(found.framework.to_numpy(found.array), host_device, found.name)
-
-        host_device = device or (EMULATOR if arch else device_for_host_arrays())
-        target = TARGETS[arch] if arch else host_device.target
-        posed, wanted, _ = arguments.map_arrays(stand_in).posed()
+        arguments = arguments.map_arrays(lambda found: found.framework.resolved(found.array))
+        if (device := arguments.home().device) is None:
+            device = EMULATOR if arch else device_for_host_arrays()
+            arguments = arguments.outlined(device)
+        posed, wanted = arguments.posed()
+        target = TARGETS[arch] if arch else device.target
         schedule, lowered = planned(posed.problem, target, wanted)
         return Plan(attrs.evolve(self, schedule=schedule), posed.problem, schedule, lowered, target)

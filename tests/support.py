@@ -45,7 +45,7 @@ class Placed:
         self.memory = aligned[-aligned.ctypes.data % 16 :][:length]
         self._view(self.memory)[...] = values
         device = device_for_host_arrays()
-        self.array = Mirror(device, 0, self.info, device.upload(self.memory, 0), self.first)
+        self.array = Mirror(device, self.info, device.upload(self.memory, 0), self.first)
 
     def _view(self, memory):
         dtype, shape, strides = self.info
@@ -54,7 +54,7 @@ class Placed:
     def view(self, shape, strides, offset=0):
         """Another array in the same memory."""
         info = ArrayInfo(self.info.dtype, shape, strides)
-        return Mirror(self.array.device, 0, info, self.array.buffer, self.first + offset * info.dtype.itemsize)
+        return Mirror(self.array.device, info, self.array.buffer, self.first + offset * info.dtype.itemsize)
 
     def values(self):
         """What the array holds now. No byte outside it may have changed."""

@@ -5,6 +5,7 @@ import pytest
 
 import flexgemm as fg
 from flexgemm import lang
+from flexgemm.backends import emulator
 from flexgemm.backends.emulator import EMULATOR, DeadlockError, Emulator, KernelError, MemoryFault, RaceError
 from flexgemm.calling import dispatch, prepared
 from flexgemm.kernels import multistage, ring, routes_out, specialised
@@ -179,6 +180,7 @@ def test_a_block_can_spin_on_another():
 @pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_120"])
 @pytest.mark.parametrize("dtype", ["f2", "f8"])
 def test_other_architectures_get_kernels_that_run(arch, dtype, monkeypatch, rng):
-    monkeypatch.setattr(dispatch, "device_for_host_arrays", lambda device=Emulator(arch): device)  # noqa: B008
+    monkeypatch.setenv("FLEXGEMM_DEVICE", "emulator")
+    monkeypatch.setattr(emulator, "EMULATOR", Emulator(arch))
     a, b = small(rng, (150, 301), dtype), small(rng, (301, 136), dtype)
     assert_same(fg.matmul(a, b), exact(a, b))

@@ -232,7 +232,7 @@ def warpgroup_product(dtype, n, k, a_inner, b_inner):
                 wgmma.wgmma(dtype, n, bool(a_inner), bool(b_inner))(d, *descriptors, step > 0)
             wgmma.products.commit()
             wgmma.products.wait()
-            wgmma.pin(d.dtype, n // 2)(d)
+            d = wgmma.collect(d)
             lane, r = lang.lane_index(), arange(n // 2)
             out[lang.thread_index() // 32 * 16 + lane // 4 + r // 2 % 2 * 8, r // 4 * 8 + lane % 4 * 2 + r % 2] = d
 

@@ -4,6 +4,9 @@ import functools
 import os
 import warnings
 
+from . import emulator
+from .cuda import driver
+from .cuda.gpu import gpu
 from .device import TARGETS, Device, Program, Target
 
 __all__ = ["TARGETS", "Device", "Program", "Target", "device_for_host_arrays"]
@@ -11,19 +14,13 @@ __all__ = ["TARGETS", "Device", "Program", "Target", "device_for_host_arrays"]
 
 def device_for_host_arrays() -> Device:
     """The current GPU or, with no NVIDIA driver, the emulator. `FLEXGEMM_DEVICE` forces the choice."""
-    from .cuda import driver
-    from .cuda.gpu import gpu
-    from .emulator import EMULATOR
-
     choice = os.environ.get("FLEXGEMM_DEVICE") or None
     if choice not in (None, "cuda", "emulator"):
         raise ValueError(f"FLEXGEMM_DEVICE is {choice!r}; it must be 'cuda' or 'emulator'")
-    if choice == "emulator":
-        return EMULATOR
     if choice is None and not driver.installed():
         _warn_once()
-        return EMULATOR
-    return gpu(driver.current_ordinal())
+        choice = "emulator"
+    return emulator.EMULATOR if choice == "emulator" else gpu(driver.current_ordinal())
 
 
 @functools.cache

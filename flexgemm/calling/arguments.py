@@ -1,6 +1,8 @@
 """A call's arguments: checked, and reduced to what planning sees."""
 
+import itertools
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import attrs
@@ -9,6 +11,9 @@ import numpy as np
 from ..backends import Device
 from ..component import Role, map_arguments
 from ..interop import Framework, framework_of
+from ..interop.mirror import FRAMEWORK as MIRRORS
+from ..interop.mirror import Mirror
+from ..interop.numpy import FRAMEWORK as NUMPY
 from ..kernels.schedule import Schedule
 from ..lang import Long, Slot, Tensor
 from ..lang.dtypes import f64
@@ -39,6 +44,10 @@ class Found:
     @property
     def device(self) -> Device | None:
         return self.framework.device(self.array)
+
+    def on_stream(self, handle: int | None) -> AbstractContextManager[Any]:
+        framework = MIRRORS if self.device is None else self.framework
+        return nullcontext() if handle is None else framework.stream_setter(self.array)(handle)
 
 
 @attrs.frozen
@@ -99,12 +108,11 @@ class Arguments:
                 raise TypeError(f"{name} must be an array or a layout, not {type(self.values[name]).__name__}")
         return self.map(check)
 
-    def home(self) -> Found | None:
+    def home(self) -> Found:
         """The first array, once it is certain that they are all on its device and, if that is a GPU, of its kind."""
         arrays = self.arrays()
-        first = next(arrays, None)
+        first = next(arrays, Found(None, "a", NUMPY))  # layouts may need no storage at all
         for other in arrays:
-            assert first is not None
             if other.device is not first.device:
                 raise ValueError(f"{first.name} is on {_place(first)}, but {other.name} is on {_place(other)}")
             if first.device is not None and other.framework is not first.framework:
@@ -114,17 +122,24 @@ class Arguments:
                 )
         return first
 
-    def posed(self) -> tuple[Posed, Schedule, list[Any]]:
-        """The problem, what was asked of its schedule, and the call's words."""
+    def outlined(self, device: Device) -> "Arguments":
+        """Host arrays as they would be on `device`."""
+        return self.map_arrays(lambda found: Mirror.outline(found.framework.to_numpy(found.array), device))
+
+    def words(self) -> list[Any]:
         words: list[Any] = []
+        self.map(lambda x, role, name: READERS[type(x)](x, words))
+        return words
+
+    def posed(self) -> tuple[Posed, Schedule]:
+        """The problem, and what was asked of its schedule."""
+        slots = itertools.count()
 
         def replace(x: Any, role: Role, name: str) -> Any:
+            slot, dtype = next(slots), scalar_type(x) or f64
             if framework := framework_of(type(x)):
-                words.append(framework.pointer(x))
-                return Tensor.of(Slot(len(words) - 1, residue=words[-1] % 16), *framework.info(x, name))
-            READERS[type(x)](x, words)
-            dtype = scalar_type(x) or f64
-            return Long(x) if role is Role.SIZE and dtype.kind == "i" else Slot(len(words) - 1, dtype)
+                return Tensor.of(Slot(slot, residue=framework.pointer(x) % 16), *framework.info(x))
+            return Long(x) if role is Role.SIZE and dtype.kind == "i" else Slot(slot, dtype)
 
         a, b, operands, fields, out = self.map(replace).parts()
         spec = Spec(**fields)
@@ -132,7 +147,7 @@ class Arguments:
             identity = fingerprint(spec.operator)
         except Volatile:
             identity = object()
-        return pose(spec, a, b, operands, out, identity, len(words)), spec.schedule, words
+        return pose(spec, a, b, operands, out, identity, next(slots)), spec.schedule
 
 
 def _place(found: Found) -> str:

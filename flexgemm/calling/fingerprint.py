@@ -36,6 +36,7 @@ class Volatile(Exception):
     """There is no key for this value."""
 
 
+@functools.lru_cache(maxsize=256)
 def _from_library(module: Any) -> bool:
     return isinstance(module, str) and module.partition(".")[0] in _LIBRARIES
 

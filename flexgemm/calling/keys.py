@@ -59,6 +59,8 @@ def read_component(component: Component, words: list[Any]) -> Hashable:
 
 def read_static(value: Any, words: list[Any]) -> Hashable:
     """The key of something that is not an argument itself, though components within it may have some."""
+    if value is None:
+        return None
     if isinstance(value, Component):
         return read_component(value, words)
     if type(value) is tuple:

@@ -7,6 +7,7 @@ import attrs
 import numpy as np
 
 from ..component import Scalar
+from ..lang.functions import promote
 from .base import Epilogue
 
 
@@ -27,7 +28,7 @@ class Linear(Epilogue):
             raise TypeError(f"{len(others)} operands were given after c, but no epilogue to take them")
         total = np.zeros_like(acc) if self.alpha is None else _scaled(self.alpha, acc)
         if self.beta is not None:
-            total = total + _scaled(self.beta, c.astype(np.result_type(c.dtype, acc.dtype)))
+            total = total + _scaled(self.beta, c.astype(promote(c.dtype, acc.dtype)))
         return total if self.then is None else self.then(total, *others)
 
 

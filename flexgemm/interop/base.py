@@ -1,7 +1,7 @@
 """What flexgemm needs from an array library."""
 
 from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,11 +24,11 @@ class Framework:
     # Any of its arrays
 
     def read(self, x: Any, words: list[Any]) -> Hashable:
-        """Add the array's address to `words`, and give a key for all else that a plan or a check depends on.
+        """Add the array's word to `words`, and give a key for all else that a plan or a check depends on.
 
-        This is on the path of every call, so it validates nothing.
+        The word is its address or, on the host, its NumPy view. This is on the path of every call, so it validates nothing.
         """
-        return UNREADY
+        raise NotImplementedError
 
     def check(self, x: Any, name: str, *, written: bool) -> None:
         """Raise if this array cannot be used."""
@@ -55,7 +55,7 @@ class Framework:
 
     # Its arrays on a device
 
-    def info(self, x: Any, name: str) -> ArrayInfo:
+    def info(self, x: Any) -> ArrayInfo:
         raise NotImplementedError
 
     def allocator(self, like: Any, shape: tuple[int, ...], dtype: DType) -> Callable[[], Any]:
@@ -70,7 +70,7 @@ class Framework:
 
     def stream_setter(self, like: Any) -> Callable[[int], AbstractContextManager[Any]]:
         """A function whose result, in a `with`, makes a stream of `like`'s device the current one."""
-        return nullcontext
+        raise NotImplementedError
 
 
 def stream_handle(stream: Any) -> int:

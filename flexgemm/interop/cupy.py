@@ -38,8 +38,10 @@ class CuPy(Framework):
         array: np.ndarray = cupy.asnumpy(x)
         return array
 
-    def info(self, x: Any, name: str) -> ArrayInfo:
-        return ArrayInfo(dtypes.supported(x.dtype, name), x.shape, tuple(stride // x.itemsize for stride in x.strides))
+    def info(self, x: Any) -> ArrayInfo:
+        return ArrayInfo(
+            dtypes.supported(x.dtype, "an array"), x.shape, tuple(stride // x.itemsize for stride in x.strides)
+        )
 
     def allocator(self, like: Any, shape: tuple[int, ...], dtype: DType) -> Callable[[], Any]:
         ordinal, current = like.device.id, cupy.cuda.runtime.getDevice

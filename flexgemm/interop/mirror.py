@@ -1,9 +1,11 @@
-"""Mirrors: host arrays as a device has them for the length of a call."""
+"""Mirrors: host arrays as a device has them, for the length of a call."""
 
+import contextlib
 import functools
 import math
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,85 +19,99 @@ from ..lang.dtypes import DType
 from ..lang.tensor import row_major, span
 from .base import ArrayInfo, Framework
 
+_stream: ContextVar[int] = ContextVar("stream", default=0)
 
-@attrs.frozen(eq=False)
+Uploads = dict[tuple[int, int], tuple[Buffer, np.ndarray]]  # by the host memory's address and length
+
+
+@attrs.define(eq=False)
 class Mirror:
     device: Device
-    stream: int
     info: ArrayInfo
     buffer: Buffer
     offset: int = 0  # of the first element in the buffer
 
     @classmethod
-    def empty(cls, device: Device, stream: int, shape: tuple[int, ...], dtype: DType) -> "Mirror":
-        buffer = device.allocate(math.prod(shape) * dtype.itemsize, stream)
-        return cls(device, stream, ArrayInfo(dtype, shape, row_major(shape)), buffer)
+    def empty(cls, device: Device, shape: tuple[int, ...], dtype: DType) -> "Mirror":
+        buffer = device.allocate(math.prod(shape) * dtype.itemsize, _stream.get())
+        return cls(device, ArrayInfo(dtype, shape, row_major(shape)), buffer)
 
     @classmethod
-    def of(cls, x: np.ndarray, device: Device, stream: int, name: str, *, copy: bool = True) -> "Mirror":
-        x, info, offset = _staged(x, device, name)
-        memory = _memory(x)
-        buffer = (
-            device.upload(memory, stream) if copy or device.in_host_memory else device.allocate(len(memory), stream)
-        )
-        return cls(device, stream, info, buffer, offset)
+    def of(cls, x: np.ndarray, device: Device, uploads: Uploads, *, copy: bool = True) -> "Mirror":
+        """Views of the same memory, such as `x` and `x.T`, share one of the `uploads`."""
+        info, memory, offset = _staged(x, device)
+        if (key := (memory.ctypes.data, len(memory))) not in uploads:
+            needed = copy or device.in_host_memory
+            buffer = device.upload(memory, _stream.get()) if needed else device.allocate(len(memory), _stream.get())
+            uploads[key] = buffer, memory
+        return cls(device, info, uploads[key][0], offset)
 
     @classmethod
-    def outline(cls, x: np.ndarray, device: Device, name: str) -> "Mirror":
+    def outline(cls, x: np.ndarray, device: Device) -> "Mirror":
         """A mirror with the strides and alignment that `of` would give it, but no memory: enough to plan with."""
-        x, info, offset = _staged(x, device, name)
-        return cls(
-            device, 0, info, SimpleNamespace(pointer=_memory(x).ctypes.data if device.in_host_memory else 0), offset
-        )
+        info, memory, offset = _staged(x, device)
+        return cls(device, info, SimpleNamespace(pointer=memory.ctypes.data if device.in_host_memory else 0), offset)
 
     @property
     def pointer(self) -> int:
         return self.buffer.pointer + self.offset
 
     def to_numpy(self) -> np.ndarray:
-        array = np.empty(self.info.shape, self.info.dtype)
-        self.copy_to(array)
-        return array
+        """Wait for the stream, and give a copy with the same strides."""
+        dtype, shape, strides = self.info
+        if strides == row_major(shape):
+            self.device.download(self.pointer, array := np.empty(shape, dtype), _stream.get())
+            return array
+        low, high = span(shape, strides, dtype.itemsize)
+        self.device.download(self.pointer + low, memory := np.empty(high - low, np.uint8), _stream.get())
+        return np.ndarray(shape, dtype, memory, -low, [stride * dtype.itemsize for stride in strides])
 
     def copy_to(self, x: np.ndarray) -> None:
-        """Wait for the stream, and fill a host array of the same shape."""
-        dtype, shape, strides = self.info
-        low, high = span(shape, strides, dtype.itemsize)
-        byte_strides = tuple(stride * dtype.itemsize for stride in strides)
-        alike = x.dtype == dtype and x.strides == byte_strides
-        if alike and (x.ctypes.data == self.pointer or high - low == x.nbytes):
-            return self.device.download(self.pointer + low, _memory(x), self.stream)
-        memory = np.empty(high - low, np.uint8)
-        self.device.download(self.pointer + low, memory, self.stream)
-        x[...] = np.ndarray(shape, dtype, memory, -low, byte_strides)
+        """Wait for the stream, and fill the host array that this mirrors."""
+        if _is_sent_as_it_is(x, self.device):
+            self.device.download(self.buffer.pointer, _memory(x), _stream.get())
+        else:
+            x[...] = self.to_numpy()
 
 
-def _staged(x: np.ndarray, device: Device, name: str) -> tuple[np.ndarray, ArrayInfo, int]:
-    """An array keeps its strides, so that a transpose or a broadcast costs nothing, unless its gaps would be sent too."""
-    dtype = dtypes.supported(x.dtype, name)
-    usable = x.dtype.isnative and not any(offset % x.itemsize for offset in (x.ctypes.data, *x.strides))
-    if not usable or (not device.in_host_memory and len(_memory(x)) > x.nbytes):
-        x = np.array(x, dtype, order="K")
+def _is_sent_as_it_is(x: np.ndarray, device: Device) -> bool:
+    """An array keeps its strides, so that a transpose or a broadcast costs nothing, unless gaps would be sent too."""
+    usable = x.dtype.isnative and math.gcd(x.ctypes.data, *x.strides) % x.itemsize == 0
+    return usable and (device.in_host_memory or x.flags.forc or len(_memory(x)) <= x.nbytes)
+
+
+def _staged(x: np.ndarray, device: Device) -> tuple[ArrayInfo, np.ndarray, int]:
+    dtype = dtypes.supported(x.dtype, "an array")
+    x = x if _is_sent_as_it_is(x, device) else np.array(x, dtype, order="K")
     strides = tuple(stride // x.itemsize for stride in x.strides)
-    return x, ArrayInfo(dtype, x.shape, strides), -span(x.shape, strides, x.itemsize)[0]
+    return ArrayInfo(dtype, x.shape, strides), _memory(x), 0 if x.flags.forc else -span(x.shape, strides, x.itemsize)[0]
 
 
 def _memory(x: np.ndarray) -> np.ndarray:
     """All the bytes from an array's lowest to its highest."""
-    if not x.size:
-        return np.empty(0, np.uint8)
+    if x.flags.forc:
+        return x.ravel("K").view(np.uint8)
     low, high = np.lib.array_utils.byte_bounds(x)
-    lowest = x[(..., *(slice(-1, None) if stride < 0 else slice(1) for stride in x.strides))].reshape(1)
+    lowest = x[tuple(slice(-1, None) if stride < 0 else slice(1) for stride in x.strides)].reshape(1)
     return np.lib.stride_tricks.as_strided(lowest.view(np.uint8), (high - low,), (1,))
 
 
+@contextlib.contextmanager
+def _on_stream(handle: int) -> Iterator[None]:
+    token = _stream.set(handle)
+    try:
+        yield
+    finally:
+        _stream.reset(token)
+
+
 class Mirrors(Framework):
-    name = "host"
+    name = "mirrored"
     pointer = staticmethod(operator.attrgetter("pointer"))
 
     def read(self, x: Mirror, words: list[Any]) -> Hashable:
         words.append(address := x.pointer)
-        return x.device, x.stream, x.info, address & 15
+        return x.device, x.info, address & 15
 
     def device(self, x: Mirror) -> Device:
         return x.device
@@ -103,15 +119,17 @@ class Mirrors(Framework):
     def to_numpy(self, x: Mirror) -> np.ndarray:
         return x.to_numpy()
 
-    def info(self, x: Mirror, name: str) -> ArrayInfo:
+    def info(self, x: Mirror) -> ArrayInfo:
         return x.info
 
     def allocator(self, like: Mirror, shape: tuple[int, ...], dtype: DType) -> Callable[[], Any]:
-        return functools.partial(Mirror.empty, like.device, like.stream, shape, dtype)
+        return functools.partial(Mirror.empty, like.device, shape, dtype)
 
     def stream_getter(self, like: Mirror) -> Callable[[], int]:
-        stream = like.stream
-        return lambda: stream
+        return _stream.get
+
+    def stream_setter(self, like: Mirror) -> Callable[[int], contextlib.AbstractContextManager[Any]]:
+        return _on_stream
 
 
 FRAMEWORK = Mirrors()

@@ -1,16 +1,25 @@
 """NumPy's arrays, which are always on the host."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
-from .base import Framework
+from ..backends import device_for_host_arrays
+from ..lang import dtypes
+from .base import UNREADY, Framework
 
 
 class NumPy(Framework):
     name = "NumPy"
 
+    def read(self, x: Any, words: list[Any]) -> Hashable:
+        words.append(np.asarray(x))
+        key = type(x), x.shape, x.strides, x.dtype, x.flags.writeable, x.ctypes.data & 15
+        return (key, device_for_host_arrays()) if x.ndim else UNREADY  # a 0-d array may stand for a scalar
+
     def check(self, x: Any, name: str, *, written: bool) -> None:
+        dtypes.supported(x.dtype, name)
         if hasattr(x, "mask"):
             raise TypeError(f"{name} is a masked array, whose mask would be ignored; pass {name}.filled(...)")
         if written and not x.flags.writeable:

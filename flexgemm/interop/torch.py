@@ -13,7 +13,9 @@ from ..backends import Device
 from ..backends.cuda.gpu import gpu
 from ..lang import dtypes
 from ..lang.dtypes import DType
+from ..lang.tensor import row_major
 from .base import UNREADY, ArrayInfo, Framework
+from .numpy import FRAMEWORK as NUMPY
 
 _TORCH_TYPES = {dtype: getattr(torch, dtype.name) for dtype in dtypes.ALL}
 _NUMPY_TYPES = {theirs: ours for ours, theirs in _TORCH_TYPES.items()}
@@ -29,14 +31,22 @@ class Torch(Framework):
     pointer = staticmethod(torch.Tensor.data_ptr)
 
     def read(self, x: Any, words: list[Any]) -> Hashable:
-        if not x.is_cuda or x.is_neg() or (x.requires_grad and _is_grad_enabled()):
-            return UNREADY
-        if forward_ad._current_level >= 0 and _has_tangent(x):
+        if (
+            x.is_neg()
+            or (x.requires_grad and _is_grad_enabled())
+            or (forward_ad._current_level >= 0 and _has_tangent(x))
+        ):
             return UNREADY
         try:
-            words.append(address := x.data_ptr())
-            return type(x), x.shape, x.stride(), x.dtype, x.get_device(), address & 15
-        except RuntimeError:  # it has no plain storage, which `check` will say
+            if x.is_cuda:
+                words.append(address := x.data_ptr())
+                return type(x), x.shape, x.stride(), x.dtype, x.get_device(), address & 15
+            return (type(x), NUMPY.read(self.to_numpy(x), words)) if x.is_cpu else UNREADY
+        except (
+            RuntimeError,
+            TypeError,
+            KeyError,
+        ):  # it has no plain storage, or no supported type, as `check` will say
             return UNREADY
 
     def check(self, x: Any, name: str, *, written: bool) -> None:
@@ -76,11 +86,22 @@ class Torch(Framework):
     def from_numpy(self, x: np.ndarray) -> Any:
         return torch.from_numpy(x.view(f"i{x.itemsize}")).view(_TORCH_TYPES[x.dtype])
 
-    def info(self, x: Any, name: str) -> ArrayInfo:
+    def info(self, x: Any) -> ArrayInfo:
         return ArrayInfo(_NUMPY_TYPES[x.dtype], tuple(x.shape), x.stride())
 
     def allocator(self, like: Any, shape: tuple[int, ...], dtype: DType) -> Callable[[], Any]:
-        return functools.partial(torch.empty, shape, dtype=_TORCH_TYPES[dtype], device=like.device)
+        """The allocator that PyTorch's own compiled code calls. It takes 1.3 us, where `torch.empty` takes 4."""
+        strides = row_major([max(extent, 1) for extent in shape])
+        empty = functools.partial(torch._C._dynamo.guards._empty_strided_cuda, shape, strides, _TORCH_TYPES[dtype])
+        ordinal, current = like.get_device(), torch._C._cuda_getDevice
+
+        def allocate() -> Any:
+            if current() == ordinal:
+                return empty()
+            with torch.cuda.device(ordinal):
+                return empty()
+
+        return allocate
 
     def stream_getter(self, like: Any) -> Callable[[], int]:
         return functools.partial(torch._C._cuda_getCurrentRawStream, like.get_device())

@@ -6,7 +6,7 @@ from typing import Any
 
 import attrs
 
-from ..lang import TileLayout, Value, arange, when
+from ..lang import TileLayout, Value, arange, loop, when
 from ..lang.dtypes import u32
 
 
@@ -15,18 +15,21 @@ class Group:
     size: int
     rank: Value  # this thread's place in the group
 
-    def cover(self, layout: TileLayout, vector: int) -> Iterator[tuple[Value, Value]]:
+    def cover(self, layout: TileLayout, vector: int, at_once: int = 256) -> Iterator[tuple[Value, Value]]:
         """Deal out a tile in vectors along its inner axis, neighbours to neighbours.
 
-        Use it as a `for`, which runs once: in the threads that get any, on the coordinates of their vectors.
+        Use it as a `for`, on the coordinates of this thread's vectors. It is a kernel loop if there are more than
+        `at_once`, which saves registers and time in the compiler.
         """
         inner, outer = layout.ordered(*layout.shape)
         across = math.gcd(self.size, inner // vector)
         down = math.gcd(self.size // across, outer)
+        inners = self.rank % across * vector + arange(0, inner, across * vector)
+        rows = math.gcd(outer // down, max(1, at_once // inners.shape[0])) * down
+        rows = outer if outer // down * inners.shape[0] <= at_once else rows
         with when(across * down == self.size or self.rank < across * down):
-            inners = self.rank % across * vector + arange(0, inner, across * vector)
-            outers = self.rank // across + arange(0, outer, down)[:, None]
-            yield layout.ordered(inners, outers)
+            for first in loop(0, outer, rows, name="first") if rows < outer else [0]:
+                yield layout.ordered(inners, self.rank // across + first + arange(0, rows, down)[:, None])
 
 
 def unravel(index: Value, shape: tuple[Any, ...]) -> list[Value]:

@@ -134,7 +134,7 @@ class Gathered:
     depth: Any
 
     def load(self, tile: Tile, problem: tuple[Any, ...], row: Any, k: Any, group: Group) -> None:
-        for i, j in group.cover(self.layout, 1):
+        for i, j in group.cover(self.layout, 1, at_once=16):
             index = row + i, k + j
             (values,) = self.formula((*problem, *index))
             inside = (index[0] < self.rows) & (index[1] < self.depth)

@@ -54,7 +54,7 @@ class PredicatedOut:
 
     def store(self, tile: Tile, work: Work, row: Value, column: Value) -> None:
         sync_warp()
-        for i, j in Group(WARP, lane_index()).cover(self.layout, self.vector):
+        for i, j in Group(WARP, lane_index()).cover(self.layout, self.vector, at_once=16):
             rows, columns = row + i, column + j
             tensor, index = self.address.location((*work.problem, *((columns, rows) if self.swap else (rows, columns))))
             tensor.write(index, tile.read(i, j, self.vector), (rows < work.extents[0]) & (columns < work.extents[1]))

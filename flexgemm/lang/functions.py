@@ -40,11 +40,17 @@ _TYPED_LIKE = {"erf": np.tanh, "erfc": np.tanh, "fma": np.add, "where": np.add}
 Weak = type[bool] | type[int] | type[float]  # a scalar that takes the type of the array that it meets
 
 
+@functools.cache
+def _common(a: DType, b: DType) -> DType:
+    """`np.result_type`, which before ml_dtypes 0.7 has no answer for pairs such as float16 and bfloat16."""
+    return a if a == b else np.add.resolve_dtypes((a, b, None))[2]
+
+
 def promote(*types: DType | Weak) -> DType:
     """NumPy's promotion, where a weak scalar widens nothing of its own kind."""
     strong = [t for t in types if isinstance(t, np.dtype)]
     weak = f64 if any(t is float for t in types) else i64 if any(t is int for t in types) else boolean
-    common = np.result_type(*strong) if strong else weak
+    common = functools.reduce(_common, strong) if strong else weak
     return common if kind(common) >= kind(weak) else weak
 
 

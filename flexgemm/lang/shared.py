@@ -46,8 +46,9 @@ class TileLayout:
 
     @property
     def width(self) -> int:
+        """As wide as can be, even if that pads the last panel: TMA moves narrow rows at half the rate."""
         size = self.shape[self.inner] * self.dtype.itemsize
-        return 128 if size % 128 == 0 else 64 if size > 32 else 32 if size > 16 else 16
+        return next((width for width in (16, 32, 64) if size <= width), 128)
 
     @property
     def panel_shape(self) -> tuple[int, int]:

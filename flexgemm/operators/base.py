@@ -10,6 +10,7 @@ from ..component import Component
 from ..lang import Tile, Value
 from ..lang.dtypes import FLOATS, FP8, HALVES, DType, boolean, f16, f32, i32
 from ..lang.fragment import Placement
+from ..lang.functions import promote
 
 
 @attrs.frozen
@@ -71,7 +72,7 @@ class Operator(Component):
 
     def types(self, a: DType, b: DType) -> Types:
         """NumPy's promotion, except that 8-bit integers give int32 and fp8 gives float32."""
-        common = np.result_type(a, b)
+        common = promote(a, b)
         if common in FP8 or (a in FP8 and b in FP8):
             return Types(f16, f32, f32)  # a half holds every fp8 exactly
         if common in HALVES:

@@ -35,25 +35,23 @@ def overlaps_itself(tensor: Tensor) -> bool:
     )
 
 
-@attrs.frozen
 class Hazard:
-    """An array that is written, and another that is used in the same launch."""
+    """An array that is written, and another that is used in the same launch.
 
-    written: Tensor
-    other: Tensor
-    gap: tuple[int, int]  # they can overlap only if other's address, less written's, is strictly between these
-    in_step: bool  # at the same address, each element of `other` is read just before it is overwritten, and never after
+    `in_step`: at the same address, each element of the other is read just before it is overwritten, and never after.
+    """
+
+    def __init__(self, written: Tensor, other: Tensor, in_step: bool = False) -> None:
+        self.written, self.other, self.in_step = written, other, in_step
+        (low, high), self.span = (span(x.shape, x.strides, x.dtype.itemsize) for x in (written, other))
+        self._here, self._there = written.pointer.index, other.pointer.index
+        self._least, self._most = low - self.span[1], high - self.span[0]
 
     def strikes(self, words: Sequence[Any]) -> bool:
-        here, there = words[self.written.pointer.index], words[self.other.pointer.index]
-        if not self.gap[0] < there - here < self.gap[1] or (self.in_step and here == there):
+        distance = words[self._there] - words[self._here]
+        if not self._least < distance < self._most or (self.in_step and distance == 0):
             return False
-        return _share(_phantom(self.written, here), _phantom(self.other, there))
-
-
-def _hazard(written: Tensor, other: Tensor, in_step: bool = False) -> Hazard:
-    (low, high), (first, last) = (span(x.shape, x.strides, x.dtype.itemsize) for x in (written, other))
-    return Hazard(written, other, (low - last, high - first), in_step)
+        return _share(_phantom(self.written, 2**62), _phantom(self.other, 2**62 + distance))
 
 
 def _reads(formula: Formula) -> Iterator[tuple[Tensor, Formula]]:
@@ -78,7 +76,7 @@ def hazards(problem: Problem) -> tuple[list[Hazard], list[Hazard]]:
     written, inputs = written_tensors(problem), []
     for result, tensor in zip(problem.results, written, strict=True):
         for formula in (problem.a.formula, problem.b.formula, *(result.formula for result in problem.results)):
-            inputs += [_hazard(tensor, other) for other, _ in _reads(formula) if other not in written]
+            inputs += [Hazard(tensor, other) for other, _ in _reads(formula) if other not in written]
         for other, read in _reads(problem.epilogue):
-            inputs.append(_hazard(tensor, other, _pattern(read.view(result.shape)) == _pattern(result.views[0])))
-    return inputs, [_hazard(*pair) for pair in itertools.combinations(written, 2)]
+            inputs.append(Hazard(tensor, other, _pattern(read.view(result.shape)) == _pattern(result.views[0])))
+    return inputs, [Hazard(*pair) for pair in itertools.combinations(written, 2)]

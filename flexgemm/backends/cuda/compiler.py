@@ -36,7 +36,12 @@ class Binary:
     @property
     def serialised(self) -> bool:
         """Whether the assembler gave up overlapping the wgmmas, which leaves a kernel right but slow."""
-        return "instructions are serialized" in self.log
+        return "instructions are serialized" in self.log or "is injected" in self.log
+
+    @property
+    def unsound(self) -> bool:
+        """Whether the assembler added a wait of its own among the wgmmas. NVRTC 13.0 can put it too early."""
+        return "warpgroup.wait is injected" in self.log
 
 
 def nvrtc_version() -> str:
@@ -66,7 +71,9 @@ def cubin(source: str, arch: str) -> Binary:
     logs = io.StringIO()
     with warnings.catch_warnings(action="ignore"):  # that there is no driver, which compiling does not need
         program = Program(
-            source, "c++", ProgramOptions(arch=arch, std="c++17", ptxas_options=_PTXAS_OPTIONS, minimal=True)
+            source,
+            "c++",
+            ProgramOptions(arch=arch, std="c++17", ptxas_options=_PTXAS_OPTIONS, minimal=True, disable_warnings=True),
         )
         binary = Binary(bytes(program.compile("cubin", logs=logs).code), logs.getvalue().replace("\0", ""))
     payload = binary.log.encode() + b"\0" + binary.cubin

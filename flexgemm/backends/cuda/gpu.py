@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,16 +12,19 @@ from cuda.bindings import driver as cu
 from ...lang import Launch, ir
 from ..device import Program, Target
 from . import driver, printer
+from .compiler import cubin
 from .driver import CudaError, check
 from .launcher import Launcher
 
+KEPT_BYTES = 256 * 2**20
+
 
 class Allocation:
-    """Memory from the driver's stream-ordered pool."""
+    """Memory from the GPU's stream-ordered pool."""
 
     def __init__(self, device: "Gpu", size: int, stream: int) -> None:
-        with device.current():
-            self.pointer = int(check(cu.cuMemAllocAsync(max(size, 1), stream)))
+        with device:
+            self.pointer = int(check(cu.cuMemAllocFromPoolAsync(max(size, 1), device.pool, stream)))
         weakref.finalize(self, device.free, self.pointer, stream).atexit = False
 
 
@@ -37,7 +40,7 @@ class Gpu:
                 check(cu.cuDeviceGetAttribute(getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), handle))
             )
 
-        self.label = f"cuda:{ordinal}"
+        self.ordinal, self.label = ordinal, f"cuda:{ordinal}"
         self.name = check(cu.cuDeviceGetName(256, handle)).partition(b"\0")[0].decode()
         capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
         if capability < 80:
@@ -47,25 +50,43 @@ class Gpu:
         self.context = check(cu.cuDevicePrimaryCtxRetain(handle))
         self._functions: dict[str, Any] = {}
 
-    @contextlib.contextmanager
-    def current(self) -> Iterator[None]:
-        """Make this GPU the thread's current one, and afterwards restore whichever was."""
+    def __enter__(self) -> None:
+        """Make this GPU the thread's current one; afterwards, whichever was is restored."""
         check(cu.cuCtxPushCurrent(self.context))
-        try:
-            yield
-        finally:
-            cu.cuCtxPopCurrent()
+
+    def __exit__(self, *error: object) -> None:
+        cu.cuCtxPopCurrent()
+
+    @functools.cached_property
+    def pool(self) -> Any:
+        """For the mirrors of host arrays. It keeps some freed memory, since mapping it anew costs more than a small call."""
+        properties = cu.CUmemPoolProps()
+        properties.allocType = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        properties.location.type, properties.location.id = (
+            cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE,
+            self.ordinal,
+        )
+        pool = check(cu.cuMemPoolCreate(properties))
+        check(
+            cu.cuMemPoolSetAttribute(
+                pool, cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, cu.cuuint64_t(KEPT_BYTES)
+            )
+        )
+        return pool
 
     def check_size(self, operations: int) -> None:
         pass
 
     def _function(self, kernel: ir.Kernel) -> Any:
-        from .compiler import cubin  # not at import, since cuda.core is slow to load
-
         source = printer.source(kernel)
         if source not in self._functions:
             binary = cubin(source, self.target.arch)
-            with self.current():  # Never unloaded: a CUDA graph that captured a launch may outlive every object here.
+            if binary.unsound:
+                raise CudaError(
+                    "this kernel uses an accumulator while a wgmma is writing it, so its results could be wrong. "
+                    "fg.Schedule(core='mma') avoids wgmma"
+                )
+            with self:  # Never unloaded: a CUDA graph that captured a launch may outlive every object here.
                 module = check(cu.cuModuleLoadData(binary.cubin))
                 function = check(cu.cuModuleGetFunction(module, printer.entry(kernel).encode()))
                 limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -82,7 +103,7 @@ class Gpu:
                 for launcher in launchers:
                     launcher.launch(words, stream)
             else:
-                with self.current():
+                with self:
                     run(words, stream)
 
         return run
@@ -91,22 +112,22 @@ class Gpu:
         return Allocation(self, size, stream)
 
     def free(self, pointer: int, stream: int) -> None:
-        with contextlib.suppress(CudaError), self.current():
+        with contextlib.suppress(CudaError), self:
             cu.cuMemFreeAsync(pointer, stream)
 
     def upload(self, memory: np.ndarray, stream: int) -> Allocation:
         buffer = self.allocate(memory.nbytes, stream)
-        with self.current():
+        with self:
             check(cu.cuMemcpyHtoDAsync(buffer.pointer, memory.ctypes.data, memory.nbytes, stream))
         return buffer
 
     def download(self, pointer: int, memory: np.ndarray, stream: int) -> None:
-        with self.current():
+        with self:
             check(cu.cuMemcpyDtoHAsync(memory.ctypes.data, pointer, memory.nbytes, stream))
             check(cu.cuStreamSynchronize(stream))
 
     def copy(self, target: int, source: int, size: int, stream: int) -> None:
-        with self.current():
+        with self:
             check(cu.cuMemcpyDtoDAsync(target, source, size, stream))
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..dtypes import DType, boolean, f32, u64
-from ..instruction import Issuer, Threads, in_place, instruction
+from ..instruction import Issuer, Threads, in_place, instruction, out
 from ..value import Value
 from .convert import PTX_NAMES
 from .copies import Queue, swizzle
@@ -22,15 +22,12 @@ def wgmma_fence(threads: Threads) -> None:
     """Comes between other instructions' use of an accumulator and the next wgmma on it."""
 
 
-@functools.cache
-def pin(dtype: DType, count: int) -> Issuer:
-    """No instruction at all, but the compiler cannot move a use of these registers across it."""
-
-    @instruction("", {"registers": in_place(dtype, count)}, name="pin")
-    def meaning(threads: Threads, registers: np.ndarray) -> Any:
-        return registers
-
-    return meaning
+@instruction("mov.b32 $copy, $held;", {"copy": out(f32), "held": f32})
+def collect(threads: Threads, held: np.ndarray) -> Any:
+    """The only way that an accumulator is read. It costs nothing, but the compiler can neither hoist it above the wait
+    nor retype the accumulator to suit a later use. A retyped one is copied while in flight, which gives wrong results.
+    """
+    return held
 
 
 def descriptor(address: Value, width: int, panel_bytes: int, offsets: Any = 0) -> Value:

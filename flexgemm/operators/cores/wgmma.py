@@ -1,8 +1,10 @@
 """Tensor cores a warpgroup at a time (sm_90a). They read shared memory themselves, and run while the threads go on."""
 
-from ...lang import Tile, Value, arange, empty, variable, when
+import numpy as np
+
+from ...lang import Tile, Value, arange, variable
 from ...lang.fragment import TENSOR_CORE, Placement
-from ...lang.isa.wgmma import descriptor, pin, products, wgmma, wgmma_fence
+from ...lang.isa.wgmma import collect, descriptor, products, wgmma, wgmma_fence
 from ..base import Accumulator
 from .base import WarpGrid
 
@@ -41,13 +43,13 @@ class WgmmaCore(WarpGrid):
 
 
 class AsyncRegisters:
-    """It is never zeroed: the first product after `clear` overwrites it."""
+    """`clear` writes nothing: it has the next product overwrite the sum, which is free."""
 
     def __init__(self, core: WgmmaCore) -> None:
         self.core = core
         rows, columns = core.placement.held
-        self.registers = empty((rows // 2, 2 * columns), core.dtype, name="acc")  # in the instruction's order
-        self.begun = variable(False, name="begun")
+        self.registers = variable(0, core.dtype, shape=(rows // 2, 2 * columns), name="acc")  # in wgmma's order
+        self.keep = variable(True, name="keep")
 
     def add_product(self, a: Tile, b: Tile) -> None:
         core = self.core
@@ -56,19 +58,15 @@ class AsyncRegisters:
         lefts, rights = core.descriptors(left, 0), core.descriptors(right, 1)
         wgmma_fence()
         for step in range(core.depth // 16):
-            multiply(self.registers, lefts[step], rights[step], True if step else self.begun)
-        self.begun[...] = True
+            multiply(self.registers, lefts[step], rights[step], True if step else self.keep)
+        self.keep[...] = True
         core.busy = core.uncommitted = True
 
     def read(self) -> Value:
         self.core.settle()
-        blocks, count = self.registers.shape
-        hold = pin(self.registers.dtype, count)
-        hold(self.registers)
-        with when(~self.begun):
-            self.registers[...] = 0
-            hold(self.registers)  # which keeps this a branch, rather than a select on every element
-        return self.registers.reshape(blocks, -1, 2, 2).transpose(0, 2, 1, 3).reshape(2 * blocks, -1)
+        blocks = self.registers.shape[0]
+        total: Value = np.where(self.keep, collect(self.registers), 0)
+        return total.reshape(blocks, -1, 2, 2).transpose(0, 2, 1, 3).reshape(2 * blocks, -1)
 
     def clear(self) -> None:
-        self.begun[...] = False
+        self.keep[...] = False
