@@ -115,9 +115,8 @@ def test_block_leaves_its_cluster_too_soon(product, monkeypatch):
 
 
 def test_out_of_bounds_store(product, monkeypatch):
-    monkeypatch.setattr(
-        Tensor, "write", lambda self, index, values, mask: memory.store("global", self.address(index), values)
-    )
+    store = memory.store
+    monkeypatch.setattr(memory, "store", lambda space, address, values, mask=True: store(space, address, values))
     with pytest.raises(MemoryFault, match=r"(?s)out-of-bounds store to global memory.*routes_out\.py"):
         product(MULTISTAGE)
 

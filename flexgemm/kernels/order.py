@@ -32,44 +32,53 @@ class TileOrder(Protocol):
         """A kernel loop over this block's tiles. The blocks of a cluster get as many as each other, of equal K ranges."""
 
 
+def band_axis(schedule: Schedule) -> int:
+    """The axis that consecutive clusters lie along: the one that a cluster's own blocks do not.
+
+    Neighbouring SMs' reads of the same lines are merged on their way to L2, so both operands are then shared.
+    """
+    return int(schedule.cluster[0] > schedule.cluster[1])
+
+
 @attrs.frozen
 class Banded:
-    """Clusters take turns along a path that snakes through bands of rows, so that tiles in flight share their operands.
+    """Clusters take turns on a path that snakes through bands, so that the tiles in flight share their operands.
 
-    0 2 4 6
-    1 3 5 7
-    e c a 8
-    f d b 9
+        0 2 4 6
+        1 3 5 7     bands of two, on axis 0
+        e c a 8
+        f d b 9
     """
 
     tile: tuple[int, int]
     cluster: tuple[int, int]
+    axis: int
     batch: tuple[Any, ...]
     m: Any
     n: Any
     k: Any
-    rows: Any  # these count clusters
-    columns: Any
+    height: Any  # these count clusters: along the axis that is cut into bands, along the other, in a band, and in all
+    length: Any
     band: Any
     total: Any
 
     @classmethod
     def over(cls, batch: tuple[int, ...], m: int, n: int, k: int, schedule: Schedule) -> "Banded":
-        tile, cluster = schedule.tile[:2], schedule.cluster
-        rows, columns = ceil_div(m, tile[0] * cluster[0]), ceil_div(n, tile[1] * cluster[1])
-        band = min(rows, ceil_div(schedule.band, cluster[0]))
-        sizes = m, n, k, rows, columns, band, math.prod(batch) * rows * columns
-        return cls(tile, cluster, tuple(map(Size, batch)), *map(Size, sizes))
+        tile, cluster, axis = schedule.tile[:2], schedule.cluster, band_axis(schedule)
+        counts = ceil_div(m, tile[0] * cluster[0]), ceil_div(n, tile[1] * cluster[1])
+        band = min(counts[axis], ceil_div(schedule.band, cluster[axis]))
+        sizes = m, n, k, counts[axis], counts[1 - axis], band, math.prod((*batch, *counts))
+        return cls(tile, cluster, axis, tuple(map(Size, batch)), *map(Size, sizes))
 
     def works(self) -> Iterator[Work]:
         blocks = self.cluster[0] * self.cluster[1]
         rank = block_index() % blocks
         for turn in loop(block_index() // blocks, self.total, block_count() // blocks, name="tile"):
-            *problem, place = unravel(turn, (*self.batch, self.rows * self.columns))
-            band, place = unravel(place, (None, self.band * self.columns))
+            *problem, place = unravel(turn, (*self.batch, self.height * self.length))
+            band, place = unravel(place, (None, self.band * self.length))
             first = band * self.band
-            column, row = unravel(place, (None, np.minimum(self.band, self.rows - first)))
-            column = np.where(band % 2 == 0, column, self.columns - 1 - column)
-            row = ((first + row) * self.cluster[0] + rank % self.cluster[0]) * self.tile[0]
-            column = (column * self.cluster[1] + rank // self.cluster[0]) * self.tile[1]
+            along, down = unravel(place, (None, np.minimum(self.band, self.height - first)))
+            position = first + down, np.where(band % 2 == 0, along, self.length - 1 - along)
+            row = (position[self.axis] * self.cluster[0] + rank % self.cluster[0]) * self.tile[0]
+            column = (position[1 - self.axis] * self.cluster[1] + rank // self.cluster[0]) * self.tile[1]
             yield Work(tuple(problem), (row.named("row"), column.named("column")), (self.m, self.n), (0, self.k))

@@ -11,6 +11,7 @@ import attrs
 from ..lang import Tensor, Tile, TileLayout, Value, allocate, arange, comment, lane_index, sync_warp, when
 from ..lang.formula import Formula
 from ..lang.fragment import Placement
+from ..lang.isa import memory
 from ..lang.isa.copies import fence_proxy, tma_store, tma_stores
 from ..lang.isa.threads import WARP, elect
 from .group import Group
@@ -50,14 +51,17 @@ class PredicatedOut:
     layout: TileLayout
     address: Formula
     vector: int
+    in_bounds: bool  # every element of the result is known to have its address inside the array
     swap: bool
 
     def store(self, tile: Tile, work: Work, row: Value, column: Value) -> None:
         sync_warp()
-        for i, j in Group(WARP, lane_index()).cover(self.layout, self.vector, at_once=16):
+        for i, j in Group(WARP, lane_index()).cover(self.layout, self.vector, at_once=8):
             rows, columns = row + i, column + j
             tensor, index = self.address.location((*work.problem, *((columns, rows) if self.swap else (rows, columns))))
-            tensor.write(index, tile.read(i, j, self.vector), (rows < work.extents[0]) & (columns < work.extents[1]))
+            inside = (rows < work.extents[0]) & (columns < work.extents[1])
+            inside = inside if self.in_bounds else inside & tensor.contains(index)
+            memory.store("global", tensor.address(index), tile.read(i, j, self.vector), inside)
 
 
 @attrs.frozen

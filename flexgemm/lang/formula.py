@@ -142,10 +142,10 @@ class Formula:
 
     def _read(self, node: Node, index: list[Any], axis: int, run: int) -> Value:
         tensor: Tensor = self.arguments[node.detail]
-        run = min(run, 16 // tensor.dtype.itemsize)
         varying = [at for at, position in enumerate(index) if np.shape(position)[-1:] > (1,)]
-        if run > 1 and tensor.whole and len(varying) == 1 and tensor.is_contiguous_along(at := varying[0]):  # noqa: SIM102
-            if self.nodes[node.args[at]] == Node("coordinate", i64, (), axis):
-                vectors = tensor.read([*index[:at], index[at][..., ::run], *index[at + 1 :]], run)
-                return vectors.reshape(*vectors.shape[:-2], -1)
-        return tensor[tuple(index)]
+        at = varying[0] if len(varying) == 1 and tensor.is_contiguous_along(varying[0]) else None
+        if at is None or run == 1 or self.nodes[node.args[at]] != Node("coordinate", i64, (), axis):
+            return tensor[tuple(index)]
+        run = min(run, 16 // tensor.dtype.itemsize)
+        runs = tensor.read_runs([*index[:at], index[at][..., ::run], *index[at + 1 :]], at, run)
+        return runs.reshape(*runs.shape[:-2], -1)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .dtypes import FLOATS, NARROW_FLOATS, DType, boolean, f32, f64, i64, kind
+from .dtypes import FLOATS, FP8, NARROW_FLOATS, DType, bf16, boolean, f32, f64, i64, kind
 
 UFUNCS: dict[str, np.ufunc] = {
     name: getattr(np, name)
@@ -42,8 +42,10 @@ Weak = type[bool] | type[int] | type[float]  # a scalar that takes the type of t
 
 @functools.cache
 def _common(a: DType, b: DType) -> DType:
-    """`np.result_type`, which before ml_dtypes 0.7 has no answer for pairs such as float16 and bfloat16."""
-    return a if a == b else np.add.resolve_dtypes((a, b, None))[2]
+    """`np.result_type`, as ml_dtypes 0.7 has it. Earlier versions have no answer for some pairs."""
+    if a == b or (a in FP8 and b == bf16):
+        return b
+    return a if b in FP8 and a == bf16 else np.add.resolve_dtypes((a, b, None))[2]
 
 
 def promote(*types: DType | Weak) -> DType:

@@ -8,9 +8,9 @@ import attrs
 import numpy as np
 
 from .arguments import Long, Size, Slot
-from .dtypes import DType, i64, u64, unsigned
+from .dtypes import DType, i32, i64, u64, unsigned
 from .isa import memory
-from .value import Value, as_value
+from .value import Value, arange, as_value
 
 
 def row_major(shape: Sequence[int]) -> tuple[int, ...]:
@@ -40,7 +40,7 @@ class Tensor:
     def of(cls, pointer: Slot, dtype: DType, shape: Sequence[int], strides: Sequence[int] | None = None) -> "Tensor":
         strides = row_major(shape) if strides is None else strides
         spans = [extent if stride == 1 else stride for extent, stride in zip(shape, strides, strict=True)]
-        whole = 1 in strides and math.gcd(pointer.residue, *(span * dtype.itemsize for span in spans)) % 16 == 0
+        whole = list(strides).count(1) == 1 and math.gcd(pointer.residue, *(span * dtype.itemsize for span in spans)) % 16 == 0
         extents = tuple(Size(extent) if extent < 2**31 else Long(extent) for extent in shape)
         return cls(pointer, dtype, extents, tuple(int(s) if s in (0, 1) else Long(s) for s in strides), whole)
 
@@ -77,17 +77,23 @@ class Tensor:
             inside = below if inside is True else inside & below
         return inside
 
-    def read(self, index: Sequence[Any], count: int = 1) -> Value:
-        """`count` consecutive elements from each index, on a new last axis. Outside the array they are zero."""
-        return memory.load("global", self.address(index), self.dtype, count, self.contains(index))
+    def read_runs(self, index: Sequence[Any], axis: int, count: int) -> Value:
+        """`count` elements along the contiguous `axis`, on a new last axis, from each index, a multiple of `count`."""
+        address, inside = self.address(index), self.contains(index)
+        if self.whole:
+            return memory.load("global", address, self.dtype, count, inside)
+        present = np.where(inside, np.minimum(self.shape[axis] - index[axis], count).astype(i32), 0)
+        offsets = np.arange(count, dtype=u64) * self.dtype.itemsize
+        return memory.load("global", address[..., None] + offsets, self.dtype, 1, arange(count) < present[..., None])[..., 0]
 
-    def write(self, index: Sequence[Any], values: Value, mask: Any = True) -> None:
+    def write(self, index: Sequence[Any], values: Value) -> None:
         """Store the last axis of `values` from each index on. Outside the array nothing is stored."""
-        inside = self.contains(index)
-        memory.store("global", self.address(index), values, inside if mask is True else inside & mask)
+        memory.store("global", self.address(index), values, self.contains(index))
 
     def __getitem__(self, index: Any) -> Value:
-        return self.read(index if isinstance(index, tuple) else (index,))[..., 0]
+        """Outside the array, elements are zero."""
+        index = index if isinstance(index, tuple) else (index,)
+        return memory.load("global", self.address(index), self.dtype, 1, self.contains(index))[..., 0]
 
     def __setitem__(self, index: Any, value: Any) -> None:
         self.write(index if isinstance(index, tuple) else (index,), as_value(value, self.dtype)[..., None])

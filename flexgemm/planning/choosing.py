@@ -52,7 +52,7 @@ def candidates(problem: Problem, target: Target, wanted: Schedule) -> Iterator[S
             SHAPES[core], clusters, (False, True), packs
         ):
             fields: dict[str, Any] = {"loop": loop, "core": core, "tile": (m, n, depth), "warps": tuple(warps)}
-            fields |= {"cluster": cluster, "pingpong": pingpong, "band": 2048 // m, "swap": swap, "pack": pack}
+            fields |= {"cluster": cluster, "pingpong": pingpong, "band": 2048 // (n if cluster[0] > cluster[1] else m), "swap": swap, "pack": pack}
             yield Schedule(**fields | given)
 
 

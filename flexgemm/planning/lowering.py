@@ -61,7 +61,7 @@ def output(problem: Problem, schedule: Schedule, target: Target) -> Output:
             and vector_bytes(view, result.inner) == 16
             and result.shape[result.inner - 2] * dtype.itemsize % 16 == 0
         )
-        routes.append(tma or PredicatedOut(layout, result.formula, 16 // dtype.itemsize if whole else 1, schedule.swap))
+        routes.append(tma or PredicatedOut(layout, result.formula, 16 // dtype.itemsize if whole else 1, view is not None, schedule.swap))
     return Output(problem.epilogue, tuple(routes), schedule.swap, target.has_tma)
 
 
