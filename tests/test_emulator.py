@@ -9,7 +9,7 @@ from flexgemm.backends import emulator
 from flexgemm.backends.emulator import EMULATOR, DeadlockError, Emulator, KernelError, MemoryFault, RaceError
 from flexgemm.calling import dispatch, prepared
 from flexgemm.kernels import multistage, ring, routes_out, specialised
-from flexgemm.lang import Tensor, dtypes, kernel, when
+from flexgemm.lang import dtypes, kernel, when
 from flexgemm.lang.isa import copies, memory, wgmma
 from flexgemm.operators.cores.wgmma import WgmmaCore
 

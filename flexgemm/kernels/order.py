@@ -44,10 +44,10 @@ def band_axis(schedule: Schedule) -> int:
 class Banded:
     """Clusters take turns on a path that snakes through bands, so that the tiles in flight share their operands.
 
-        0 2 4 6
-        1 3 5 7     bands of two, on axis 0
-        e c a 8
-        f d b 9
+    0 2 4 6
+    1 3 5 7     bands of two, on axis 0
+    e c a 8
+    f d b 9
     """
 
     tile: tuple[int, int]

@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from ..lang import Long, Size, Tensor, TensorMap, Tile, TileLayout, Value, arange, block_index
+from ..lang import Size, Tensor, TensorMap, Tile, TileLayout, Value, arange, block_index
 from ..lang.formula import Formula
 from ..lang.isa.copies import async_copy, tma_load, tma_prefetch
 from .group import Group
@@ -108,11 +108,8 @@ class AsyncIn:
 
     @classmethod
     def of(cls, tensor: Tensor, layout: TileLayout) -> "AsyncIn | None":
-        if (size := vector_bytes(tensor, layout.inner)) < 4:
-            return None
-        *batch, down, across = map(Long, tensor.strides)  # so that no size of 1 makes for another kernel
-        strides = (*batch, down, 1) if layout.inner else (*batch, 1, across)
-        return cls(layout, attrs.evolve(tensor, strides=strides, whole=False), size)
+        size = vector_bytes(tensor, layout.inner)
+        return cls(layout, tensor.generalised(layout.inner), size) if size >= 4 else None
 
     def load(self, tile: Tile, problem: tuple[Any, ...], row: Any, k: Any, group: Group) -> None:
         layout, size = self.layout, self.layout.dtype.itemsize
@@ -121,7 +118,7 @@ class AsyncIn:
             index = row + i, k + j
             (inner, outer), (width, height) = layout.ordered(*index), layout.ordered(*self.tensor.shape[-2:])
             valid = np.where(outer < height, np.clip(width - inner, 0, count) * size, 0)
-            async_copy(self.vector_bytes)(tile.at(i, j), self.tensor.address((*problem, *index)), valid)
+            async_copy(self.vector_bytes)(tile.at(i, j), self.tensor.nearby_addresses((*problem, *index)), valid)
 
 
 @attrs.frozen

@@ -30,8 +30,7 @@ class TmaOut:
     @classmethod
     def of(cls, tensor: Tensor, layout: TileLayout) -> "TmaOut | None":
         boxes = Boxes.of(tensor, layout.inner, layout.panel_shape)
-        ragged = tensor.shape[tensor.ndim - 2 + layout.inner] * tensor.dtype.itemsize % 16
-        return cls(layout, boxes) if boxes and not ragged else None
+        return boxes and cls(layout, boxes)
 
     def store(self, tile: Tile, work: Work, row: Value, column: Value) -> None:
         layout = self.layout
@@ -46,22 +45,25 @@ class TmaOut:
 
 @attrs.frozen
 class PredicatedOut:
-    """The warp's lanes store the patch along the result's contiguous axis, each to the address that a formula gives."""
+    """The warp's lanes store the patch along the result's contiguous axis: to a strided array, or where a formula says."""
 
     layout: TileLayout
-    address: Formula
+    place: Tensor | Formula
     vector: int
-    in_bounds: bool  # every element of the result is known to have its address inside the array
     swap: bool
 
     def store(self, tile: Tile, work: Work, row: Value, column: Value) -> None:
         sync_warp()
-        for i, j in Group(WARP, lane_index()).cover(self.layout, self.vector, at_once=8):
+        for i, j in Group(WARP, lane_index()).cover(self.layout, self.vector, at_once=16):
             rows, columns = row + i, column + j
-            tensor, index = self.address.location((*work.problem, *((columns, rows) if self.swap else (rows, columns))))
             inside = (rows < work.extents[0]) & (columns < work.extents[1])
-            inside = inside if self.in_bounds else inside & tensor.contains(index)
-            memory.store("global", tensor.address(index), tile.read(i, j, self.vector), inside)
+            index = (*work.problem, *((columns, rows) if self.swap else (rows, columns)))
+            if isinstance(self.place, Tensor):
+                address = self.place.nearby_addresses(index)
+            else:
+                tensor, position = self.place.location(index)
+                address, inside = tensor.address(position), inside & tensor.contains(position)
+            memory.store("global", address, tile.read(i, j, self.vector), inside)
 
 
 @attrs.frozen

@@ -40,7 +40,10 @@ class Tensor:
     def of(cls, pointer: Slot, dtype: DType, shape: Sequence[int], strides: Sequence[int] | None = None) -> "Tensor":
         strides = row_major(shape) if strides is None else strides
         spans = [extent if stride == 1 else stride for extent, stride in zip(shape, strides, strict=True)]
-        whole = list(strides).count(1) == 1 and math.gcd(pointer.residue, *(span * dtype.itemsize for span in spans)) % 16 == 0
+        whole = (
+            list(strides).count(1) == 1
+            and math.gcd(pointer.residue, *(span * dtype.itemsize for span in spans)) % 16 == 0
+        )
         extents = tuple(Size(extent) if extent < 2**31 else Long(extent) for extent in shape)
         return cls(pointer, dtype, extents, tuple(int(s) if s in (0, 1) else Long(s) for s in strides), whole)
 
@@ -56,6 +59,13 @@ class Tensor:
         shape, strides = ((*axes[:-2], axes[-1], axes[-2]) for axes in (self.shape, self.strides))
         return Tensor(self.pointer, self.dtype, shape, strides, self.whole)
 
+    def generalised(self, inner: int) -> "Tensor":
+        """With every stride a run-time value, but for a 1 along matrix axis `inner`: fewer kernels to compile."""
+        axis = self.ndim - 2 + inner
+        unit = self.strides[axis] == 1 or self.shape[axis] == 1
+        strides = tuple(1 if unit and at == axis else Long(stride) for at, stride in enumerate(self.strides))
+        return attrs.evolve(self, strides=strides, whole=False)
+
     def is_contiguous_along(self, axis: int) -> bool:
         return type(self.strides[axis]) is int and self.strides[axis] == 1
 
@@ -67,6 +77,12 @@ class Tensor:
             if isinstance(stride, Value) or stride:
                 address = address + (as_value(position, i64) * (stride * self.dtype.itemsize)).view(u64)
         return address
+
+    def nearby_addresses(self, index: Sequence[Value]) -> Value:
+        """`address`, for int32 positions at fixed distances from their first. Each then costs one addition."""
+        firsts = [position[(0,) * position.ndim] for position in index]
+        steps = [position - first for position, first in zip(index, firsts, strict=True)]
+        return attrs.evolve(self, pointer=self.address(firsts)).address(steps)
 
     def contains(self, index: Sequence[Any]) -> Any:
         inside: Any = True
@@ -84,7 +100,9 @@ class Tensor:
             return memory.load("global", address, self.dtype, count, inside)
         present = np.where(inside, np.minimum(self.shape[axis] - index[axis], count).astype(i32), 0)
         offsets = np.arange(count, dtype=u64) * self.dtype.itemsize
-        return memory.load("global", address[..., None] + offsets, self.dtype, 1, arange(count) < present[..., None])[..., 0]
+        return memory.load("global", address[..., None] + offsets, self.dtype, 1, arange(count) < present[..., None])[
+            ..., 0
+        ]
 
     def write(self, index: Sequence[Any], values: Value) -> None:
         """Store the last axis of `values` from each index on. Outside the array nothing is stored."""

@@ -1,12 +1,12 @@
 """Choosing a schedule without running anything: list the candidates, and take the cheapest legal one."""
 
+import functools
 import itertools
-from collections.abc import Iterator
-from typing import Any
 
 import attrs
 
 from ..backends import Target
+from ..kernels.order import band_axis
 from ..kernels.schedule import Schedule
 from . import cost
 from .legality import most_stages, objections
@@ -15,10 +15,11 @@ from .problem import Problem
 # For each core: (tile rows, tile columns, warps along M, warps along N, pingpong).
 SHAPES = {
     "wgmma": [
-        *((128, n, 8, 1, False) for n in (256, 224, 192, 160, 128, 96, 64, 32, 16)),
-        *((256, n, 8, 1, False) for n in (192, 160, 128)),
+        *((128, n, 8, 1, False) for n in (256, 224, 192, 160, 128, 96, 64, 32)),
+        *((256, n, 8, 1, False) for n in (160, 128)),
+        (192, 192, 12, 1, False),
         *((64, n, 4, 1, False) for n in (128, 64, 32, 16)),
-        *((128, n, 4, 1, True) for n in (192, 160, 128, 64)),
+        *((128, n, 4, 1, True) for n in (192, 160, 128)),
     ],
     "mma": [
         (128, 128, 2, 2, False),
@@ -35,30 +36,37 @@ SHAPES = {
         (64, 16, 4, 1, False),
     ],
 }
+BAND_ELEMENTS = 2048  # about the side of the square that one wave of large tiles covers
 MAX_STAGES = {"specialised": 8, "multistage": 3}
 
 
-def candidates(problem: Problem, target: Target, wanted: Schedule) -> Iterator[Schedule]:
+@functools.lru_cache(maxsize=256)
+def candidates(cores: tuple[str, ...], itemsize: int, wanted: Schedule) -> tuple[Schedule, ...]:
     """Schedules with all but their stages filled in, and the `wanted` fields as given."""
     given = {key: value for key, value in attrs.asdict(wanted, recurse=False).items() if value is not None}
-    cores = ["wgmma", "mma"] if problem.suits_tensor_cores else ["scalar"]
-    size = max(dtype.itemsize for dtype in (*problem.a.dtypes, *problem.b.dtypes))
-    for core in [wanted.core] if wanted.core else cores:
+    found = []
+    for core in cores:
         loop = wanted.loop or ("specialised" if core == "wgmma" else "multistage")
-        depth = {"wgmma": 64, "mma": 32, "scalar": max(16, 64 // size)}[core]
+        depth = {"wgmma": 64, "mma": 32, "scalar": max(16, 64 // itemsize)}[core]
         clusters = [(1, 1), (2, 1), (1, 2)] if loop == "specialised" else [(1, 1)]
         packs = [True] if loop == "specialised" else [True, False]
-        for (m, n, *warps, pingpong), cluster, swap, pack in itertools.product(
-            SHAPES[core], clusters, (False, True), packs
-        ):
-            fields: dict[str, Any] = {"loop": loop, "core": core, "tile": (m, n, depth), "warps": tuple(warps)}
-            fields |= {"cluster": cluster, "pingpong": pingpong, "band": 2048 // (n if cluster[0] > cluster[1] else m), "swap": swap, "pack": pack}
-            yield Schedule(**fields | given)
+        for shape, cluster, swap, pack in itertools.product(SHAPES[core], clusters, (False, True), packs):
+            m, n, down, across, pingpong = shape
+            schedule = Schedule(
+                loop=loop, core=core, tile=(m, n, depth), warps=(down, across), cluster=cluster, pingpong=pingpong,
+                swap=swap, pack=pack,
+            )  # fmt: skip
+            schedule = attrs.evolve(schedule, **given)
+            band = wanted.band or max(1, BAND_ELEMENTS // schedule.tile[band_axis(schedule)])
+            found.append(attrs.evolve(schedule, band=band))
+    return tuple(dict.fromkeys(found))
 
 
 def choose(problem: Problem, target: Target, wanted: Schedule) -> Schedule:
+    cores = (("wgmma", "mma") if target.has_wgmma else ("mma",)) if problem.suits_tensor_cores else ("scalar",)
+    itemsize = max(dtype.itemsize for dtype in (*problem.a.dtypes, *problem.b.dtypes))
     model, refusals = cost.Model(problem, target), []
-    for schedule in sorted(dict.fromkeys(candidates(problem, target, wanted)), key=model.seconds):
+    for schedule in sorted(candidates((wanted.core,) if wanted.core else cores, itemsize, wanted), key=model.time):
         refusal = next(objections(problem, schedule, target), None)
         if refusal is None:
             room = most_stages(problem, schedule, target)

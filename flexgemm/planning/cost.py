@@ -1,50 +1,86 @@
-"""A model of a schedule's time: waves of tiles, each bound by its arithmetic or its bytes."""
+"""A model of a schedule's time, in microseconds: waves of tiles, each step bound by its arithmetic or by its loads.
+
+The specialised loop's constants are a least-squares fit to timings of its stock tiles on 81 shapes on an H100. There,
+the schedule that the model ranks first has on average 96% of the best one's speed. The rest are estimates.
+"""
 
 import math
 
 from ..backends import Target
 from ..kernels.routes_in import vector_bytes
 from ..kernels.schedule import Schedule
-from ..lang import ceil_div
-from .problem import Problem
+from ..lang import Tensor, ceil_div, round_up
+from .problem import Matrix, Problem
 
-CLOCK = 1.7e9
-TERMS_PER_CYCLE = {"wgmma": 2048, "mma": 1024, "scalar": 96}
+LINE = 128  # bytes; loads are counted in lines
+TERM = {"wgmma": 3.46e-7, "mma": 6e-7, "scalar": 5.5e-6}  # one multiply-add on one SM, with the whole GPU under load
+IDLE_SPEEDUP = 0.41  # the clock is that much faster when the other SMs are idle
+SMALL = {"wgmma": 16, "mma": 64, "scalar": 48}  # a tile like 128 x n is slower by this times (1 / n - 1 / 192)
+STEP_FLOOR = 0.143
+SM_LINE, L2_LINE = 1.08e-3, 1.77e-3  # a line through one SM's port, and through L2 when every SM is asking
+MISALIGNED_SM, MISALIGNED_L2 = 1.59, {16: 1.59, 32: 1.24, 64: 1.24}  # rows that straddle lines, by their alignment
+MULTICAST = 0.6  # of the cost of loading a tile alone
+EPILOGUE, TRANSPOSED_EPILOGUE = 3.7e-5, 1.37  # for each element of a tile
+LAUNCH, CLUSTER_LAUNCH, FILL_LINE = 1.0, 0.03, 4e-3
+PACK_LAUNCH, GATHER_STEP, GATHER_ELEMENT = 6.0, 0.6, 1e-4  # a second launch costs the host more than the GPU
+MEMORY_BYTE = 1 / 2.9e6
+
+
+def _soft_max(*times: float, power: int) -> float:
+    """Limits that are close to each other interfere."""
+    return float(sum(time**power for time in times) ** (1 / power))
+
+
+def _alignment(view: Tensor | None, inner: int) -> int:
+    """What the operand's rows start on, in bytes, up to a line. 0 if it has no rows that can be copied."""
+    size = 0 if view is None else vector_bytes(view, inner)
+    return math.gcd(LINE, view.strides[-1 - inner] * view.dtype.itemsize) if view is not None and size == 16 else size
 
 
 class Model:
     def __init__(self, problem: Problem, target: Target) -> None:
         self.problem, self.target = problem, target
-        self.alignments = [
-            min(0 if view is None else vector_bytes(view, matrix.inner) for view in matrix.views)
-            for matrix in (problem.a, problem.b)
-        ]
+        self.alignment = {x: min(_alignment(view, x.inner) for view in x.views) for x in (problem.a, problem.b)}
+        self.sizes = {x: sum(dtype.itemsize for dtype in x.dtypes) for x in (problem.a, problem.b, *problem.results)}
+        self.memory = {x: math.prod(x.distinct_shape) * size * MEMORY_BYTE for x, size in self.sizes.items()}
 
-    def seconds(self, schedule: Schedule) -> float:
-        problem, (tm, tn, tk), (cm, cn) = self.problem, schedule.tile, schedule.cluster
-        m, n = (problem.n, problem.m) if schedule.swap else (problem.m, problem.n)
-        tiles = math.prod(problem.batch) * ceil_div(m, tm * cm) * ceil_div(n, tn * cn) * cm * cn
-        waves, steps = ceil_div(tiles, self.target.sms), ceil_div(problem.k, tk)
-        size = problem.a.dtypes[0].itemsize
-        step = (
-            tm * tn * tk / TERMS_PER_CYCLE[schedule.core]
-            + (tm / cn + tn / cm) * tk * size / 256
-            + (tm + tn) * tk * size / 512
-            + 20
-        )
-        epilogue = (
-            tm
-            * tn
-            / 16
-            * (0.3 if schedule.pingpong and waves > 1 else 1)
-            * (1 if problem.results[0].inner ^ schedule.swap else 2)
-        )
-        cycles = waves * (steps * step + epilogue) + (1000 if cm * cn > 1 else 0)
-        indirect = [x < (16 if schedule.loop == "specialised" else 4) for x in self.alignments]
-        if any(indirect) and schedule.pack:
-            cycles += 8000 + sum(
-                math.prod(x.shape) * size * 2 / 1500 for x, i in zip((problem.a, problem.b), indirect, strict=True) if i
-            )
-        elif any(indirect):
-            cycles += waves * steps * (800 + (tm + tn) * tk / 8)
-        return float(cycles / CLOCK)
+    def time(self, schedule: Schedule) -> float:
+        problem, (rows, columns, depth), (down, across) = self.problem, schedule.tile, schedule.cluster
+        sides = problem.sides(schedule.swap)
+        clusters = ceil_div(sides[0].shape[-2], rows * down) * ceil_div(sides[1].shape[-2], columns * across)
+        tiles = max(1, math.prod(problem.batch) * clusters * down * across)
+        waves = ceil_div(tiles, self.target.sms)
+
+        lines = port = shared = before = gather = 0.0
+        for side, matrix in enumerate(sides):
+            extent, alignment = schedule.tile[side], self.alignment[matrix]
+            if alignment < (16 if schedule.loop == "specialised" else 4) and schedule.pack:
+                before, alignment = (before or PACK_LAUNCH) + 2 * self.memory[matrix], LINE
+            elif alignment < 4:
+                gather += GATHER_STEP + extent * depth * GATHER_ELEMENT
+            count, alignment = self._lines(matrix, extent, depth, max(alignment, 16))
+            lines += count
+            count *= MULTICAST if schedule.cluster[1 - side] > 1 else 1
+            port += count * SM_LINE * (MISALIGNED_SM if alignment < LINE else 1)
+            shared += count * L2_LINE * MISALIGNED_L2.get(alignment, 1) * tiles / waves / self.target.sms
+
+        size = rows * columns / 128 if schedule.core == "wgmma" else 2 / (1 / rows + 1 / columns)
+        terms = rows * columns * depth * len(sides[0].dtypes) * problem.accumulator.itemsize / 4
+        arithmetic = terms * TERM[schedule.core] * (1 + SMALL[schedule.core] * max(0, 1 / size - 1 / 192))
+        step = _soft_max(arithmetic, port, shared, STEP_FLOOR, power=12)
+        step *= 1 - IDLE_SPEEDUP * max(0, 1 - tiles / self.target.sms)
+        main = ceil_div(problem.k, depth) * (step + gather)
+        epilogue = rows * columns * EPILOGUE * (1 if problem.results[0].inner ^ schedule.swap else TRANSPOSED_EPILOGUE)
+        if schedule.pingpong:  # only the last epilogue shows, but half as many warps run it
+            running = main + 1.5 * epilogue + (waves - 1) * max(main, epilogue)
+        else:
+            running = waves * (main + epilogue)
+        start = LAUNCH + lines * FILL_LINE + CLUSTER_LAUNCH * (down * across > 1)
+        return before + _soft_max(start + running, 2 + sum(self.memory.values()), power=4)
+
+    def _lines(self, matrix: Matrix, extent: int, depth: int, alignment: int) -> tuple[float, int]:
+        """The lines in one tile of an operand, and what its rows start on."""
+        size = self.sizes[matrix]
+        if matrix.inner or extent * size <= LINE // 2:
+            return extent * depth * size / LINE, alignment
+        return round_up(extent * size, LINE) * depth / LINE, math.gcd(alignment, extent * size)

@@ -43,26 +43,24 @@ def direct_route(view: Tensor | None, layout: TileLayout, schedule: Schedule, si
     return TmaIn.of(view, layout, schedule.cluster[1 - side], schedule.cluster[0] if side == 0 else 1)
 
 
+def _route_out(result: Matrix, shape: tuple[int, int], schedule: Schedule) -> TmaOut | PredicatedOut:
+    (view,), (dtype,) = result.views, result.dtypes
+    layout = TileLayout(dtype, shape, result.inner ^ schedule.swap)
+    if view is None:
+        return PredicatedOut(layout, result.formula, 1, schedule.swap)
+    whole = vector_bytes(view, result.inner) == 16 and result.shape[result.inner - 2] * dtype.itemsize % 16 == 0
+    tma = whole and schedule.loop == "specialised" and TmaOut.of(view.mT if schedule.swap else view, layout)
+    return tma or PredicatedOut(
+        layout, view.generalised(result.inner), 16 // dtype.itemsize if whole else 1, schedule.swap
+    )
+
+
 def output(problem: Problem, schedule: Schedule, target: Target) -> Output:
-    """Patches are as wide as 128 bytes, where that divides a warp's share of the tile."""
+    """Patches are 128 bytes wide, where that divides a warp's columns."""
     size = max(result.dtypes[0].itemsize for result in problem.results)
-    shape = STRIP, math.gcd(schedule.tile[1] // schedule.warps[1], max(128 // size, 32 * (schedule.core == "scalar")))
-    routes: list[TmaOut | PredicatedOut] = []
-    for result in problem.results:
-        (view,), (dtype,) = result.views, result.dtypes
-        layout = TileLayout(dtype, shape, result.inner ^ schedule.swap)
-        tma = (
-            view is not None
-            and schedule.loop == "specialised"
-            and TmaOut.of(view.mT if schedule.swap else view, layout)
-        )
-        whole = (
-            view is not None
-            and vector_bytes(view, result.inner) == 16
-            and result.shape[result.inner - 2] * dtype.itemsize % 16 == 0
-        )
-        routes.append(tma or PredicatedOut(layout, result.formula, 16 // dtype.itemsize if whole else 1, view is not None, schedule.swap))
-    return Output(problem.epilogue, tuple(routes), schedule.swap, target.has_tma)
+    width = math.gcd(schedule.tile[1] // schedule.warps[1], max(128 // size, 32 * (schedule.core == "scalar")))
+    routes = tuple(_route_out(result, (STRIP, width), schedule) for result in problem.results)
+    return Output(problem.epilogue, routes, schedule.swap, target.has_tma)
 
 
 class _Workspace:
