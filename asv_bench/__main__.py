@@ -27,14 +27,10 @@ def row(label: str, results: list[Result], *, rates: bool = True) -> list[str]:
     return [label, *speeds, f"{geometric_mean(ratios):.2f}", f"{min(ratios):.2f}"]
 
 
-def table(results: list[Result], *, every: bool = False) -> str:
-    rows = []
-    for family, members in itertools.groupby(results, lambda result: result[0].family):
-        members = list(members)
-        groups = itertools.groupby(members, lambda result: result[0].name if every else result[0].group)
-        rows += [row(label, list(group)) for label, group in groups]
-        rows.append(row(f"**{family}, all {len(members)}**", members, rates=False))
-    headers = ["M x N x K", "flexgemm, us (TFLOP/s)", "peer, us (TFLOP/s)", "ratio", "worst"]
+def table(family: str, results: list[Result], *, every: bool = False) -> str:
+    groups = itertools.groupby(results, lambda result: f"{result[0].group} {result[0].variant * every}")
+    rows = [*(row(label, list(group)) for label, group in groups), row(f"**all {len(results)}**", results, rates=False)]
+    headers = [f"{family}: M x N x K", "flexgemm, us (TFLOP/s)", "peer, us (TFLOP/s)", "ratio", "worst"]
     return tabulate(rows, headers, tablefmt="github", disable_numparse=True)
 
 
@@ -48,7 +44,9 @@ def main() -> None:
         parser.error(f"there is no family {unknown.pop()!r}; choose from {', '.join(FAMILIES)}")
     if not has_gpu():
         parser.exit(1, "the benchmarks need an NVIDIA GPU, and a PyTorch that can use it\n")
-    print(table([(case, measure(case)) for case in cases(options.families, options.seed)], every=options.every))
+    for family in options.families or FAMILIES:
+        results = [(case, measure(case)) for case in cases([family], options.seed)]
+        print(table(family, results, every=options.every), end="\n\n", flush=True)
 
 
 if __name__ == "__main__":

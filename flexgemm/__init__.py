@@ -1,6 +1,6 @@
 """Matrix products for NVIDIA GPUs, composed in Python and compiled at run time.
 
-The public names are in `__init__.pyi`. Each is loaded on first use: importing ml_dtypes alone can take most of a second.
+The public names are in `__init__.pyi`. They load on first use: importing ml_dtypes alone can take most of a second.
 """
 
 from typing import Any

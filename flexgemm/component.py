@@ -1,7 +1,6 @@
 """What the four kinds of component share: attrs classes whose `Array` and `Scalar` fields are kernel arguments."""
 
 import enum
-import functools
 import typing
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -9,6 +8,7 @@ from typing import Annotated, Any
 import attrs
 
 from .lang.arguments import rebuilt
+from .memo import memoised
 
 
 class Role(enum.Enum):
@@ -38,13 +38,14 @@ def _role(annotation: Any) -> Role:
     return next((role for role in map(_role, typing.get_args(annotation)) if role is not Role.STATIC), Role.STATIC)
 
 
-@functools.lru_cache(maxsize=1024)
+@memoised
 def roles(cls: type[Component]) -> tuple[tuple[str, Role], ...]:
+    scalar = cls._scalar_role
     if not attrs.has(cls):
         raise TypeError(f"{cls.__name__} must be an attrs class: decorate it with @attrs.frozen")
     hints = typing.get_type_hints(cls, include_extras=True)
     found = {field.name: _role(hints.get(field.name, field.type)) for field in attrs.fields(cls)}
-    return tuple((name, cls._scalar_role if role is Role.SCALAR else role) for name, role in found.items())
+    return tuple((name, scalar if role is Role.SCALAR else role) for name, role in found.items())
 
 
 def map_arguments(

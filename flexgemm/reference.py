@@ -74,10 +74,10 @@ def reference(arguments: Arguments) -> Any:
             )
 
         def finished(value: Any, wanted: DType | None) -> np.ndarray:
-            value = np.array(np.broadcast_to(value, acc.shape))
-            if wanted is None and value.dtype == types.accumulator and types.result != boolean:
+            array = np.array(np.broadcast_to(value, acc.shape))
+            if wanted is None and array.dtype == types.accumulator and types.result != boolean:
                 wanted = types.result
-            return value if wanted is None else value.astype(_precise(wanted))
+            return array if wanted is None else array.astype(_precise(wanted))
 
         if not isinstance(result, tuple):
             return finished(result, spec.out_dtype)
@@ -89,4 +89,4 @@ def _transformed(x: np.ndarray, transform: Any, widened: DType) -> np.ndarray:
     if transform is None:
         return x
     result = np.broadcast_to(_concrete(transform, Role.STATIC, widen=True)(x.astype(widened)), x.shape)
-    return result.astype(transformed_type(x.dtype, result.dtype))
+    return np.asarray(result, transformed_type(x.dtype, result.dtype))

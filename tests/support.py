@@ -79,7 +79,7 @@ def checked_product(a, b, *operands, dtype=None, strides=None, **fields):
 
 
 def describe(function, blocks, *arrays):
-    """A launch of a kernel whose arguments are these arrays. A callable argument makes a tensor map of the one before."""
+    """A launch of a kernel whose arguments are these arrays. A callable makes a tensor map of the one before."""
     arguments = []
     for x in arrays:
         slot = lang.Slot(sum(isinstance(argument, lang.Tensor) for argument in arguments))

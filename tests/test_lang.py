@@ -78,7 +78,7 @@ def test_threads_diverge_in_loops_and_branches():
         lang.configure(threads=64)
         t = lang.block_index() * 64 + lang.thread_index()
         n, count, total = variable(t + 1), variable(0), variable(0)
-        for _ in loop_while(lambda: n != 1):
+        for _ in loop_while(lambda: n != 1):  # noqa: B023
             with when(n % 2 == 0):
                 n //= 2
             with otherwise():

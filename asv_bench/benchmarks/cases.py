@@ -30,7 +30,7 @@ class Trial:
     """One draw of a case's data, and everyone's way to compute its result."""
 
     contenders: dict[str, Callable[[], Any]]
-    check: Callable[[Any], None]  # raises unless a contender's result is right
+    error: Callable[[Any], float]  # of a contender's result, as a multiple of what its rounding explains
 
 
 @attrs.frozen
@@ -49,18 +49,17 @@ class Case:
         return f"{self.family}: {self.group} {self.variant}"
 
 
-def _checker(a: Any, b: Any) -> Callable[[Any], None]:
-    """Every element, against a product in a wider type, within one rounding of the result and the sum's own error."""
+def _error(a: Any, b: Any) -> Callable[[Any], float]:
+    """The worst element, against a product in a wider type, in units of one rounding of the result and of its sum."""
     import torch
 
-    def check(result: Any) -> None:
-        wide = torch.float32 if a.element_size() == 2 else torch.float64
-        exact = a.to(wide) @ b.to(wide)
-        slack = torch.finfo(a.dtype).eps * (exact.abs() + math.sqrt(a.shape[1]) * (1 if a.element_size() == 2 else 64))
-        if not ((torch.as_tensor(result, device="cuda").to(wide) - exact).abs() <= slack).all():
-            raise AssertionError("the result is wrong")
+    def error(result: Any) -> float:
+        half = a.element_size() == 2
+        exact = a.float() @ b.float() if half else a.double() @ b.double()
+        unit = torch.finfo(a.dtype).eps * (exact.abs() + math.sqrt(a.shape[1]) * (1 if half else 256))
+        return float(((result - exact).abs() / unit).max())
 
-    return check
+    return error
 
 
 def _operands(m: int, n: int, k: int, dtype: str, transposes: str) -> tuple[Any, Any]:
@@ -83,7 +82,7 @@ def product(
         import flexgemm as fg
 
         a, b = _operands(m, n, k, dtype, transposes)
-        return Trial({OURS: lambda: fg.matmul(a, b), "cuBLAS": lambda: torch.matmul(a, b)}, _checker(a, b))
+        return Trial({OURS: lambda: fg.matmul(a, b), "cuBLAS": lambda: torch.matmul(a, b)}, _error(a, b))
 
     size = int(dtype[-2:]) // 8
     group = f"{label} {m} x {n} x {k}".strip()

@@ -6,12 +6,13 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from .cases import Case
+from .cases import OURS, Case
 
 ROUNDS = 11
 SAMPLE_SECONDS = 2e-3  # roughly, for one replay of a graph
 RIDGE = 250  # operations a byte, under which a case is bound by memory and so is timed with a cold L2
 HOST_CALLS = 200
+PEER_ERROR = 8  # cuBLAS may round its partial sums to the result's type
 
 Timer = Callable[[], float]
 
@@ -80,8 +81,9 @@ def measure(case: Case) -> dict[str, float]:
     cold = case.clock == "device" and case.operations < RIDGE * case.bytes
     cache = torch.cuda.get_device_properties().L2_cache_size
     trials = [case.build() for _ in range(min(math.ceil(3 * cache / case.bytes), 1024) if cold else 1)]
-    for contender in trials[0].contenders.values():
-        trials[0].check(contender())
+    for name, contender in trials[0].contenders.items():
+        if not (error := trials[0].error(contender())) <= (1 if name == OURS else PEER_ERROR):
+            raise AssertionError(f"{case.name}: {name}'s result is wrong, by {error:.3g} units")
     if case.clock == "host":
         return race({name: host_timer(call) for name, call in trials[0].contenders.items()})
     estimate = max(case.operations / 6e14, case.bytes / 3e12, 1e-5)

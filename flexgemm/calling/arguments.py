@@ -117,8 +117,8 @@ class Arguments:
                 raise ValueError(f"{first.name} is on {_place(first)}, but {other.name} is on {_place(other)}")
             if first.device is not None and other.framework is not first.framework:
                 raise TypeError(
-                    f"{first.name} is a {first.framework.name} array, but {other.name} is a {other.framework.name} array. "
-                    "Each has its own streams, so convert one with `from_dlpack`"
+                    f"{first.name} is a {first.framework.name} array, but {other.name} is a {other.framework.name} "
+                    "array. Each has its own streams, so convert one with `from_dlpack`"
                 )
         return first
 

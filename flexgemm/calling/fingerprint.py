@@ -8,7 +8,6 @@ import dis
 import enum
 import functools
 import types
-from collections.abc import Hashable
 from typing import Any
 
 import attrs
@@ -53,7 +52,7 @@ def _globals_read(code: types.CodeType) -> tuple[str, ...]:
     return tuple(dict.fromkeys([*names, *nested]))
 
 
-def fingerprint(value: Any, within: tuple[Any, ...] = ()) -> Hashable:
+def fingerprint(value: Any, within: tuple[Any, ...] = ()) -> object:
     """A key that is equal only for values that behave alike. `within` is the chain of things that refer to it."""
     kind = type(value)
     if kind in _ATOMS:
@@ -88,11 +87,11 @@ def fingerprint(value: Any, within: tuple[Any, ...] = ()) -> Hashable:
         and (owner is None or type(owner) is types.ModuleType)
         and not hasattr(value, "cache_info")
     ):
-        return value  # type: ignore[no-any-return]
+        return value
     raise Volatile
 
 
-def _function(function: types.FunctionType, within: tuple[Any, ...]) -> Hashable:
+def _function(function: types.FunctionType, within: tuple[Any, ...]) -> object:
     code, scope = function.__code__, function.__globals__
     if function in within:
         return code
@@ -112,7 +111,7 @@ def _function(function: types.FunctionType, within: tuple[Any, ...]) -> Hashable
     return code, *[fingerprint(value, within) for value in used]
 
 
-def class_fingerprint(cls: type, within: tuple[Any, ...] = ()) -> Hashable:
+def class_fingerprint(cls: type, within: tuple[Any, ...] = ()) -> object:
     """A class, with its methods and attributes."""
     if _from_library(cls.__module__) or cls in within:
         return cls

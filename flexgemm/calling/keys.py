@@ -4,7 +4,7 @@ A word is an array's address or a scalar's value. `Arguments.posed` numbers them
 """
 
 import struct
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from ..lang import dtypes
 from ..lang.dtypes import DType, boolean, f64, i32, i64
 from .fingerprint import class_fingerprint, fingerprint
 
-Reader = Callable[[Any, list[Any]], Hashable]
+Reader = Callable[[Any, list[Any]], object]
 _double = struct.Struct("d").pack
 
 
@@ -28,23 +28,23 @@ def scalar_type(x: Any) -> DType | None:
     return f64 if isinstance(x, float) or (isinstance(x, np.generic) and x.dtype in dtypes.FLOATS) else None
 
 
-def _read_float(x: float, words: list[Any]) -> Hashable:
+def _read_float(x: float, words: list[Any]) -> object:
     words.append(_double(x))
     return float
 
 
-def _read_other(x: Any, words: list[Any]) -> Hashable:
+def _read_other(x: Any, words: list[Any]) -> object:
     if (dtype := scalar_type(x)) is None:
         return None if x is None else UNREADY
     words.append(_double(x) if dtype == f64 else int(x))
     return dtype.char
 
 
-def _read_tuple(items: tuple[Any, ...], words: list[Any]) -> Hashable:
+def _read_tuple(items: tuple[Any, ...], words: list[Any]) -> object:
     return tuple([READERS[type(x)](x, words) for x in items])
 
 
-def read_component(component: Component, words: list[Any]) -> Hashable:
+def read_component(component: Component, words: list[Any]) -> object:
     key = [class_fingerprint(type(component))]
     for name, role in roles(type(component)):
         value = getattr(component, name)
@@ -57,7 +57,7 @@ def read_component(component: Component, words: list[Any]) -> Hashable:
     return tuple(key)
 
 
-def read_static(value: Any, words: list[Any]) -> Hashable:
+def read_static(value: Any, words: list[Any]) -> object:
     """The key of something that is not an argument itself, though components within it may have some."""
     if value is None:
         return None

@@ -1,6 +1,5 @@
 """A call that is ready to launch: its plan, bound to a device and to a framework's allocator and streams."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +14,7 @@ from ..interop.mirror import Mirror, Uploads
 from ..kernels.schedule import Schedule
 from ..lang.dtypes import u8
 from ..lang.shared import round_up
+from ..memo import memoised
 from ..planning.aliasing import hazards, overlaps_itself, written_tensors
 from ..planning.choosing import choose
 from ..planning.lowering import Lowered, lower
@@ -22,13 +22,13 @@ from ..planning.problem import Problem
 from .arguments import Arguments, Found
 
 
-@functools.lru_cache(maxsize=256)
+@memoised
 def planned(problem: Problem, target: Target, wanted: Schedule) -> tuple[Schedule, Lowered]:
     schedule = choose(problem, target, wanted)
     return schedule, lower(problem, schedule, target)
 
 
-@functools.lru_cache(maxsize=256)
+@memoised
 def _loaded(problem: Problem, device: Device, wanted: Schedule) -> Any:
     device.check_size(
         math.prod((*problem.batch, *(round_up(max(n, 1), 32) for n in (problem.m, problem.n, problem.k))))

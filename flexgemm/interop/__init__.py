@@ -1,8 +1,8 @@
 """Each framework's arrays, streams and allocator. No framework is imported until the user passes one of its arrays."""
 
-import functools
 import importlib
 
+from ..memo import memoised
 from .base import UNREADY, ArrayInfo, Framework
 
 __all__ = ["UNREADY", "ArrayInfo", "Framework", "framework_of"]
@@ -16,7 +16,7 @@ _MODULES = {
 }
 
 
-@functools.lru_cache(maxsize=256)
+@memoised
 def framework_of(cls: type) -> Framework | None:
     for base in cls.__mro__:
         if module := _MODULES.get((base.__module__.partition(".")[0], base.__name__)):

@@ -1,6 +1,6 @@
 """What flexgemm needs from an array library."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -23,10 +23,10 @@ class Framework:
 
     # Any of its arrays
 
-    def read(self, x: Any, words: list[Any]) -> Hashable:
+    def read(self, x: Any, words: list[Any]) -> object:
         """Add the array's word to `words`, and give a key for all else that a plan or a check depends on.
 
-        The word is its address or, on the host, its NumPy view. This is on the path of every call, so it validates nothing.
+        The word is its address or, on the host, its NumPy view. Every call does this, so it validates nothing.
         """
         raise NotImplementedError
 

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -21,7 +21,7 @@ class CuPy(Framework):
     name = "CuPy"
     pointer = staticmethod(operator.attrgetter("data.ptr"))
 
-    def read(self, x: Any, words: list[Any]) -> Hashable:
+    def read(self, x: Any, words: list[Any]) -> object:
         memory = x.data
         words.append(address := memory.ptr)
         return "cupy", x.shape, x.strides, x.dtype, memory.device_id, address & 15

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 import operator
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any
@@ -109,7 +109,7 @@ class Mirrors(Framework):
     name = "mirrored"
     pointer = staticmethod(operator.attrgetter("pointer"))
 
-    def read(self, x: Mirror, words: list[Any]) -> Hashable:
+    def read(self, x: Mirror, words: list[Any]) -> object:
         words.append(address := x.pointer)
         return x.device, x.info, address & 15
 

@@ -1,6 +1,5 @@
 """NumPy's arrays, which are always on the host."""
 
-from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from .base import UNREADY, Framework
 class NumPy(Framework):
     name = "NumPy"
 
-    def read(self, x: Any, words: list[Any]) -> Hashable:
+    def read(self, x: Any, words: list[Any]) -> object:
         words.append(np.asarray(x))
         key = type(x), x.shape, x.strides, x.dtype, x.flags.writeable, x.ctypes.data & 15
         return (key, device_for_host_arrays()) if x.ndim else UNREADY  # a 0-d array may stand for a scalar

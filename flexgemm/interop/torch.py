@@ -1,7 +1,7 @@
 """PyTorch's tensors, on the host or a GPU."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -30,7 +30,7 @@ class Torch(Framework):
     name = "PyTorch"
     pointer = staticmethod(torch.Tensor.data_ptr)
 
-    def read(self, x: Any, words: list[Any]) -> Hashable:
+    def read(self, x: Any, words: list[Any]) -> object:
         if (
             x.is_neg()
             or (x.requires_grad and _is_grad_enabled())

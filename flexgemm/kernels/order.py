@@ -29,7 +29,7 @@ class TileOrder(Protocol):
     """An attrs class, whose `Size` fields are kernel arguments."""
 
     def works(self) -> Iterator[Work]:
-        """A kernel loop over this block's tiles. The blocks of a cluster get as many as each other, of equal K ranges."""
+        """A kernel loop over this block's tiles. A cluster's blocks get equal numbers, with equal K ranges."""
 
 
 def band_axis(schedule: Schedule) -> int:

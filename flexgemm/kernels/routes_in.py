@@ -79,7 +79,7 @@ class TmaIn:
     def of(cls, tensor: Tensor, layout: TileLayout, sharers: int, spacing: int) -> "TmaIn | None":
         inner, outer = layout.panel_shape
         boxes = Boxes.of(tensor, layout.inner, (inner, outer // sharers))
-        return boxes and cls(layout, boxes, sharers, spacing)
+        return cls(layout, boxes, sharers, spacing) if boxes else None
 
     def prefetch(self) -> None:
         tma_prefetch(self.boxes.map)

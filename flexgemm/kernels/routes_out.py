@@ -30,7 +30,7 @@ class TmaOut:
     @classmethod
     def of(cls, tensor: Tensor, layout: TileLayout) -> "TmaOut | None":
         boxes = Boxes.of(tensor, layout.inner, layout.panel_shape)
-        return boxes and cls(layout, boxes)
+        return cls(layout, boxes) if boxes else None
 
     def store(self, tile: Tile, work: Work, row: Value, column: Value) -> None:
         layout = self.layout
@@ -45,7 +45,7 @@ class TmaOut:
 
 @attrs.frozen
 class PredicatedOut:
-    """The warp's lanes store the patch along the result's contiguous axis: to a strided array, or where a formula says."""
+    """The lanes store the patch along the result's contiguous axis: to a strided array, or where a formula says."""
 
     layout: TileLayout
     place: Tensor | Formula

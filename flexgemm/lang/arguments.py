@@ -3,12 +3,12 @@
 Everything else in a tree is static: it is part of the kernel's identity, and the traced code sees it as it is.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import attrs
 
+from ..memo import memoised
 from . import ir
 from .dtypes import DType, i32, i64, u64
 
@@ -57,7 +57,7 @@ Argument = Size | Long | Slot | TensorMap
 _LEAVES = (Size, Long, Slot, TensorMap)
 
 
-@functools.cache
+@memoised
 def _fields(cls: type) -> tuple[str, ...] | None:
     return tuple(field.name for field in attrs.fields(cls)) if attrs.has(cls) else None
 

@@ -16,7 +16,7 @@ bf16: DType = np.dtype(ml_dtypes.bfloat16)
 e4m3: DType = np.dtype(ml_dtypes.float8_e4m3fn)
 e5m2: DType = np.dtype(ml_dtypes.float8_e5m2)
 
-FP8 = (e4m3, e5m2)
+FP8 = {e4m3: 448, e5m2: 57344}  # and the largest value of each
 HALVES = (f16, bf16)
 NARROW_FLOATS = (*FP8, *HALVES)  # stored as they are, but computed on in float32
 FLOATS = (*NARROW_FLOATS, f32, f64)
@@ -51,6 +51,5 @@ def cast(array: Any, dtype: DType) -> np.ndarray:
     if array.dtype in NARROW_FLOATS or dtype in NARROW_FLOATS:
         array = array.astype(f32)
     if dtype in FP8:
-        largest = float(ml_dtypes.finfo(dtype).max)
-        array = np.clip(array, -largest, largest)
+        array = np.clip(array, -FP8[dtype], FP8[dtype])
     return np.asarray(array.astype(dtype))

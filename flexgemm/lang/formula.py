@@ -54,7 +54,7 @@ class Formula:
     # On the host
 
     def view(self, shape: Sequence[int]) -> Tensor | None:
-        """The strided array that this formula of one output is, if it is a plain read whose index is always in range."""
+        """The strided array that a formula of one output is, if it is an affine read that is always in range."""
         node = self.nodes[self.outputs[0]]
         if node.op != "read":
             return None
@@ -115,6 +115,7 @@ class Formula:
         self, roots: Iterable[int], coordinates: Sequence[Any], accumulator: Any, run: tuple[int, int]
     ) -> dict[int, Any]:
         values: dict[int, Any] = {}
+        value: Any
         nodes = [node._replace(args=()) if node.op == "accumulator" else node for node in self.nodes]
         for number in needed(nodes, roots):
             op, dtype, args, detail = node = nodes[number]

@@ -112,5 +112,5 @@ class Tile:
     def __getitem__(self, index: tuple[Any, Any]) -> Value:
         return self.read(*index)[..., 0]
 
-    def __setitem__(self, index: tuple[Any, Any], values: Value) -> None:
+    def __setitem__(self, index: tuple[Any, Any], values: Any) -> None:
         self.write(*index, values[..., np.newaxis])

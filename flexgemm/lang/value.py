@@ -229,4 +229,4 @@ def fma(a: Any, b: Any, c: Any) -> Value:
 
 def arange(*bounds: int) -> np.ndarray:
     """`np.arange` in int32, so that index arithmetic stays in 32 bits."""
-    return np.arange(*bounds, dtype=i32)  # type: ignore[call-overload,no-any-return]
+    return np.arange(*bounds, dtype=i32)

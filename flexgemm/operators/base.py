@@ -84,7 +84,8 @@ class Operator(Component):
     def planes(self, x: Any, types: Types) -> dict[str, Any]:
         """The named tiles that a stage holds for an operand `x`, each a NumPy function of it.
 
-        Planes that are all float16, or all bfloat16, go to the tensor cores. A plane that is `x` itself is copied as it is.
+        Planes that are all float16, or all bfloat16, go to the tensor cores.
+        A plane that is `x` itself is loaded straight from `x`'s memory.
         """
         return {"value": x.astype(types.factor) if types.factor in HALVES else x}
 
@@ -100,6 +101,6 @@ class Operator(Component):
         return result
 
     def reference(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        """The same result from batches of matrices in NumPy. Floats come as float64, integers as the accumulator's type."""
+        """The same result in NumPy, for batches of matrices: of float64, or of the accumulator's integer type."""
         product: np.ndarray = a @ b
         return product

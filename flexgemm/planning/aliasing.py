@@ -24,7 +24,7 @@ def _phantom(tensor: Tensor, address: int) -> np.ndarray:
 
 
 def _share(x: np.ndarray, y: np.ndarray) -> bool:
-    return bool(np.may_share_memory(x, y, max_work=10_000))  # type: ignore[call-arg]
+    return bool(np.may_share_memory(x, y, max_work=10_000))  # type: ignore[arg-type]
 
 
 def overlaps_itself(tensor: Tensor) -> bool:

@@ -32,12 +32,13 @@ def register_limit(schedule: Schedule) -> int:
 
 
 def objections(problem: Problem, schedule: Schedule, target: Target) -> Iterator[str]:
-    """Each rule that `schedule` breaks, apart from its stages. Later rules assume the earlier ones: stop at the first."""
+    """The rules that `schedule` breaks, its stages apart. Later ones assume the earlier, so stop at the first."""
     (m, n, k), (down, across) = schedule.tile, schedule.warps
     if schedule.core != "scalar" and not problem.suits_tensor_cores:
-        yield f"the {schedule.core} core needs float16 or bfloat16 planes, not {problem.a.dtypes[0]} and {problem.b.dtypes[0]}"
+        given = " and ".join(map(str, (*problem.a.dtypes, *problem.b.dtypes)))
+        yield f"the {schedule.core} core needs float16 or bfloat16 planes, not {given}"
     if m % (16 * down) or n % (16 * across) or k % 16 or max(m, n, k) > 256:
-        yield f"tile {schedule.tile} must be at most 256 each way, and give each of {down} x {across} warps multiples of 16"
+        yield f"tile {schedule.tile} must be at most 256 each way, and give {down} x {across} warps multiples of 16"
     if schedule.core == "wgmma" and (schedule.loop != "specialised" or down % 4):
         yield "the wgmma core needs the specialised loop, and a multiple of 4 warps along M"
     if schedule.loop == "specialised":

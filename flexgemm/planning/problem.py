@@ -11,7 +11,7 @@ from ..operators import Operator
 
 
 def _contiguous_axis(formula: Formula, default: int) -> int:
-    """The matrix axis, 0 or 1, along which neighbouring elements are neighbours in the largest array that is indexed."""
+    """The matrix axis, 0 or 1, along which neighbours are nearest in the largest array that is indexed."""
     reads = [node for node in formula.nodes if node.op == "read"]
     for read in sorted(reads, key=lambda node: -math.prod(formula.arguments[node.detail].shape)):
         tensor = formula.arguments[read.detail]

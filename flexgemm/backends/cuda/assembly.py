@@ -56,7 +56,8 @@ def definition(instruction: ir.Instruction, name: str, offsets: dict[str, np.nda
     ptx = _PLACEHOLDER.sub(fill, instruction.ptx.replace("%", "%%"))
     ptx = f"{{ {predicates}{ptx} }}" if predicates else ptx
     clobbers = "" if instruction.pure else ' : "memory"'
-    statement = f'asm{" volatile" * (not instruction.pure)}("{ptx}" : {", ".join(bound[True])} : {", ".join(bound[False])}{clobbers});'
+    outputs, inputs = ", ".join(bound[True]), ", ".join(bound[False])
+    statement = f'asm{" volatile" * (not instruction.pure)}("{ptx}" : {outputs} : {inputs}{clobbers});'
     returns = TYPES[instruction.ports[result].dtype] if result else "void"
     lines = [f"{returns} {result};", statement, f"return {result};"] if result else [statement]
     return f"DEVICE {returns} {name}({', '.join(parameters)}) {{\n" + "".join(f"  {line}\n" for line in lines) + "}"

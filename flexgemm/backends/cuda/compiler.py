@@ -61,7 +61,7 @@ def _store(folder: Path) -> FileStreamProgramCache:
 
 
 def cubin(source: str, arch: str) -> Binary:
-    """Compile `source`, unless the disk cache has it. A damaged entry is rebuilt; a cache that fails is done without."""
+    """Compile `source`, unless the disk cache has it. A damaged entry is rebuilt; a failing cache is ignored."""
     key = "\n".join(["cubin 1", nvrtc_version(), arch, *_PTXAS_OPTIONS, source])
     with contextlib.suppress(OSError, KeyError):
         entry = _store(cache_folder())[key]  # a digest of the rest; the log; a zero; the cubin

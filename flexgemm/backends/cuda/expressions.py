@@ -40,7 +40,8 @@ HELPERS = {
     "  T r = fmod(a, b);\n  return b == 0 ? a / b : rint((a - r) / b) - (r != 0 && (r < 0) != (b < 0));\n}",
     "integer_power": "template <class T> DEVICE T integer_power(T a, T b) {\n"
     "  u64 r = 1, x = a;\n  for (; b > 0; b >>= 1, x *= x) if (b & 1) r *= x;\n  return r;\n}",
-    "shift_left": "template <class T> DEVICE T shift_left(T a, T b) { return u64(b) < 8 * sizeof(T) ? u64(a) << b : 0; }",
+    "shift_left": "template <class T> DEVICE T shift_left(T a, T b) {\n"
+    "  return u64(b) < 8 * sizeof(T) ? u64(a) << b : 0;\n}",
     "shift_right": "template <class T> DEVICE T shift_right(T a, T b) {\n"
     "  return u64(b) < 8 * sizeof(T) ? a >> b : a < 0 ? -1 : 0;\n}",
     "sign": "template <class T> DEVICE T sign(T x) { return x > 0 ? T(1) : x < 0 ? T(-1) : x == 0 ? T(0) : x; }",
@@ -99,7 +100,7 @@ def literal(value: np.ndarray | np.generic) -> str:
         return f"{_FROM_BITS.get(dtype, TYPES[dtype])}({int(value.view(dt.unsigned(dtype.itemsize))):#x})"
     if dtype in FLOATS:
         text = str(np.float32(value)) + "f" if dtype == f32 else repr(float(value))
-    elif dtype.itemsize < 4 or value == np.iinfo(dtype).min != 0:
+    elif dtype.itemsize < 4 or int(value) == -(2 ** (8 * dtype.itemsize - 1)):
         return f"{TYPES[dtype]}({int(value) % 2 ** (8 * dtype.itemsize)}u)"
     else:
         text = f"{int(value)}{'u' * (dtype.kind == 'u')}{'ll' * (dtype.itemsize == 8)}"

@@ -59,7 +59,7 @@ class Gpu:
 
     @functools.cached_property
     def pool(self) -> Any:
-        """For the mirrors of host arrays. It keeps some freed memory, since mapping it anew costs more than a small call."""
+        """For the mirrors of host arrays. It keeps some freed memory: mapping it anew takes longer than a call."""
         properties = cu.CUmemPoolProps()
         properties.allocType = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         properties.location.type, properties.location.id = (

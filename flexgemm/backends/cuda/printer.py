@@ -45,7 +45,7 @@ def _cached_steps(shape: tuple[int, ...], data: bytes) -> tuple[int, ...] | None
     first = int(array.flat[0])
     steps = [int(array.take(min(1, extent - 1), axis).flat[0]) - first for axis, extent in enumerate(shape)]
     fitted = first + sum(step * index for step, index in zip(steps, np.indices(shape, sparse=True), strict=True))
-    return (first, *steps) if (fitted == array).all() else None
+    return (first, *steps) if np.array_equal(fitted, array) else None
 
 
 def _aligned(at: Position, shape: tuple[int, ...]) -> Position:
@@ -204,9 +204,9 @@ class _Printer:
     def each(self, shape: tuple[int, ...], rolled: bool, code: Inlined) -> None:
         """Print a statement for every position: as unrolled loops if its operands allow, or else one by one."""
         if rolled:
-            at = [f"i{axis}" if extent > 1 else 0 for axis, extent in enumerate(shape)]
+            at: list[str | int] = [f"i{axis}" if extent > 1 else 0 for axis, extent in enumerate(shape)]
             loops = "".join(f"FOR({name}, {extent}) " for name, extent in zip(at, shape, strict=True) if name)
-            self.line(f"{loops}{code(at)};")  # type: ignore[arg-type]
+            self.line(f"{loops}{code(at)};")
         else:
             for position in np.ndindex(shape):
                 self.line(f"{code(position)};")
@@ -272,13 +272,13 @@ class _Printer:
                 if (spread != spread[0]).any():
                     raise ValueError(f"the vectors given to {instruction.name} as `{key}` are not arranged alike")
                 offsets[key], operands[key] = spread[0], ir.Ref(register, index[..., 0])
-        key = (instruction, *(spread.tobytes() for spread in offsets.values()))
-        if key not in self.functions:
+        variant = (instruction, *(spread.tobytes() for spread in offsets.values()))
+        if variant not in self.functions:
             name = _identifier(instruction.name + "_x")[:-2] or "instruction"
             taken = any(name == other for other, _ in self.functions.values())
             name = f"{name}_{len(self.functions)}" if taken else name
-            self.functions[key] = name, assembly.definition(instruction, name, offsets)
-        name = self.functions[key][0]
+            self.functions[variant] = name, assembly.definition(instruction, name, offsets)
+        name = self.functions[variant][0]
         result = operands.pop(assembly.returned(instruction) or "", None)
 
         def code(at: Position) -> str:

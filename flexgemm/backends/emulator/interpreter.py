@@ -1,7 +1,7 @@
 """Running a cluster of blocks.
 
 A block's threads are the lanes of NumPy vectors. Those at the same step run it together; a branch splits them, and
-they join again because the earliest step always runs first. Threads that wait are set aside until their condition holds.
+they join again because the earliest step always runs first. Threads that wait are set aside until they can go on.
 """
 
 from collections.abc import Hashable, Sequence
@@ -66,7 +66,7 @@ class Block:
 
     def describe_waits(self) -> str:
         stuck: dict[int, list[int]] = {}
-        for at, ids, *_ in [*self.waiting, *self.ready.items()]:
+        for at, ids in [*(wait[:2] for wait in self.waiting), *self.ready.items()]:
             stuck.setdefault(at, []).extend(ids.tolist())
         return "".join(
             f"\nBlock {self.index}, {len(ids)} threads from {min(ids)}:{located(getattr(self.steps[at], 'where', ()))}"

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..dtypes import DType, bf16, cast, e4m3, e5m2, f16, f32, u8, u16, u32, unsigned
 from ..instruction import Issuer, Threads, instruction, out
-from ..value import Value
+from ..value import Value, apply
 
 PTX_NAMES = {f16: "f16", bf16: "bf16", e4m3: "e4m3", e5m2: "e5m2"}
 
@@ -42,7 +42,7 @@ def widen(x: Value) -> Value:
     else:  # e4m3's fields, moved to a half's places, make 1/256 of its value
         bits = x.view(u8).astype(u16)
         half = np.where(bits & 0x7F == 0x7F, 0x7FFF, (bits & 0x80) << 8 | (bits & 0x7F) << 7)
-        wide = widen_f16(half.view(f16)) * 256
+        wide = apply("multiply", widen_f16(half.view(f16)), 256)
     return wide
 
 

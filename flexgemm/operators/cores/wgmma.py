@@ -1,10 +1,9 @@
 """Tensor cores a warpgroup at a time (sm_90a). They read shared memory themselves, and run while the threads go on."""
 
-import numpy as np
-
 from ...lang import Tile, Value, arange, variable
 from ...lang.fragment import TENSOR_CORE, Placement
 from ...lang.isa.wgmma import collect, descriptor, products, wgmma, wgmma_fence
+from ...lang.value import apply
 from ..base import Accumulator
 from .base import WarpGrid
 
@@ -65,7 +64,7 @@ class AsyncRegisters:
     def read(self) -> Value:
         self.core.settle()
         blocks = self.registers.shape[0]
-        total: Value = np.where(self.keep, collect(self.registers), 0)
+        total = apply("where", self.keep, collect(self.registers), 0)
         return total.reshape(blocks, -1, 2, 2).transpose(0, 2, 1, 3).reshape(2 * blocks, -1)
 
     def clear(self) -> None:
