@@ -1,5 +1,6 @@
 """The one list of cases. Nothing here touches a GPU, or imports a framework, until a case's `build` is called."""
 
+import functools
 import itertools
 import math
 import random
@@ -53,11 +54,12 @@ def _error(a: Any, b: Any) -> Callable[[Any], float]:
     """The worst element, against a product in a wider type, in units of one rounding of the result and of its sum."""
     import torch
 
+    half = a.element_size() == 2
+    product = functools.cache(lambda: a.float() @ b.float() if half else a.double() @ b.double())
+
     def error(result: Any) -> float:
-        half = a.element_size() == 2
-        exact = a.float() @ b.float() if half else a.double() @ b.double()
-        unit = torch.finfo(a.dtype).eps * (exact.abs() + math.sqrt(a.shape[1]) * (1 if half else 256))
-        return float(((result - exact).abs() / unit).max())
+        unit = torch.finfo(a.dtype).eps * (product().abs() + math.sqrt(a.shape[1]) * (1 if half else 256))
+        return float(((result - product()).abs() / unit).max())
 
     return error
 

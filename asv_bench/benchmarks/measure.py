@@ -1,5 +1,6 @@
 """The method: the same data for all, every result checked, contenders interleaved, and medians."""
 
+import functools
 import math
 import statistics
 import time
@@ -8,8 +9,8 @@ from typing import Any
 
 from .cases import OURS, Case
 
-ROUNDS = 11
-SAMPLE_SECONDS = 2e-3  # roughly, for one replay of a graph
+ROUNDS = 20
+SAMPLE_SECONDS = 1e-3  # roughly, for one replay of a graph
 RIDGE = 250  # operations a byte, under which a case is bound by memory and so is timed with a cold L2
 HOST_CALLS = 200
 PEER_ERROR = 8  # cuBLAS may round its partial sums to the result's type
@@ -25,11 +26,18 @@ def has_gpu() -> bool:
     return bool(torch.cuda.is_available())
 
 
+@functools.cache
+def _side_stream() -> Any:
+    import torch
+
+    return torch.cuda.Stream()
+
+
 def device_timer(calls: list[Callable[[], Any]]) -> Timer:
     """Captures the calls in a CUDA graph. The timer replays it, and gives the seconds for one call."""
     import torch
 
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    graph, stream = torch.cuda.CUDAGraph(), _side_stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         calls[0]()  # cuBLAS sets up its workspace for each stream
@@ -65,12 +73,18 @@ def host_timer(call: Callable[[], Any]) -> Timer:
 
 
 def race(timers: dict[str, Timer], rounds: int = ROUNDS) -> dict[str, float]:
-    """Medians, with the contenders taking turns in alternating order, so that they share any drift of the clocks."""
-    samples: dict[str, list[float]] = {name: [] for name in timers}
-    for turn in range(rounds):
-        for name in list(timers)[:: -1 if turn % 2 else 1]:
-            samples[name].append(timers[name]())
-    return {name: statistics.median(times) for name, times in samples.items()}
+    """Medians, with the contenders taking turns in alternating order.
+
+    At its power limit a GPU's clock jumps by 15% from moment to moment, and plain medians can fall on either side of a
+    jump. So each time is taken relative to its own round's mean, and scaled back by the median of those means.
+    """
+    samples = [{name: timers[name]() for name in list(timers)[:: -1 if turn % 2 else 1]} for turn in range(rounds)]
+    means = [statistics.fmean(sample.values()) for sample in samples]
+    return {
+        name: statistics.median(sample[name] / mean for sample, mean in zip(samples, means, strict=True))
+        * statistics.median(means)
+        for name in timers
+    }
 
 
 def measure(case: Case) -> dict[str, float]:
@@ -89,5 +103,6 @@ def measure(case: Case) -> dict[str, float]:
     estimate = max(case.operations / 6e14, case.bytes / 3e12, 1e-5)
     turns = trials * max(1, round(SAMPLE_SECONDS / estimate / len(trials)))
     times = race({name: device_timer([trial.contenders[name] for trial in turns]) for name in trials[0].contenders})
-    torch.cuda.empty_cache()
+    if torch.cuda.memory_reserved() > torch.cuda.get_device_properties().total_memory / 2:
+        torch.cuda.empty_cache()  # what the graphs held
     return times

@@ -1,28 +1,61 @@
-"""The cases as asv benchmarks. All are measured in one process, in `setup_cache`, so that CUDA starts once."""
+"""The cases as asv benchmarks. A family is measured in one process, in `setup_cache`, so that CUDA starts once.
+
+asv tells caches apart by the line that defines them, so each family needs a `setup_cache` of its own.
+"""
 
 import math
 
 from .cases import OURS, cases
 from .measure import has_gpu, measure
 
-CASES = {case.name: case for case in cases()}
+Times = dict[str, dict[str, float]]  # by case, then by contender; empty where there is no GPU
 
 
-class Products:
-    params = [list(CASES)]  # noqa: RUF012
+class _Family:
     param_names = ("case",)
+    timeout = 900
+    unit = "seconds"
 
-    def setup_cache(self) -> dict[str, dict[str, float]]:
-        return {name: measure(case) for name, case in CASES.items()} if has_gpu() else {}
+    def __init_subclass__(cls) -> None:
+        cls.cases = {f"{case.group} {case.variant}": case for case in cases([cls.__name__.lower()])}
+        cls.params = [list(cls.cases)]
+        cls.setup_cache.timeout = cls.timeout
 
-    setup_cache.timeout = 1800
+    def measured(self) -> Times:
+        return {name: measure(case) for name, case in self.cases.items()} if has_gpu() else {}
 
-    def track_seconds(self, times: dict[str, dict[str, float]], case: str) -> float:
+    def track_flexgemm(self, times: Times, case: str) -> float:
         return times[case][OURS] if times else math.nan
 
-    track_seconds.unit = "seconds"
+    def track_fastest_peer(self, times: Times, case: str) -> float:
+        return min(times[case][peer] for peer in self.cases[case].peers) if times else math.nan
 
-    def track_seconds_of_fastest_peer(self, times: dict[str, dict[str, float]], case: str) -> float:
-        return min(times[case][peer] for peer in CASES[case].peers) if times else math.nan
 
-    track_seconds_of_fastest_peer.unit = "seconds"
+class Squares(_Family):
+    def setup_cache(self) -> Times:
+        return self.measured()
+
+
+class Llama(_Family):
+    def setup_cache(self) -> Times:
+        return self.measured()
+
+
+class Odd(_Family):
+    def setup_cache(self) -> Times:
+        return self.measured()
+
+
+class Mixed(_Family):
+    def setup_cache(self) -> Times:
+        return self.measured()
+
+
+class Wide(_Family):
+    def setup_cache(self) -> Times:
+        return self.measured()
+
+
+class Host(_Family):
+    def setup_cache(self) -> Times:
+        return self.measured()

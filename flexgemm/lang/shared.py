@@ -102,12 +102,15 @@ class Tile:
     def write(self, i: Any, j: Any, values: Value) -> None:
         memory.store("shared", self.at(i, j), values)
 
-    def matrix_rows(self, i: Any, j: Any) -> Value:
-        """What this lane gives `ldmatrix` or `stmatrix` to move the 16 x 16 block at (i, j), as four 8 x 8 matrices."""
+    def matrix_rows(self, i: Any, j: Any, *, down: bool = True) -> Value:
+        """What this lane gives `ldmatrix` or `stmatrix` to move the 16 x 16 block at (i, j), as four 8 x 8 matrices.
+
+        They go down the block first, or else across it.
+        """
         lane = lane_index()
-        if self.layout.inner:
-            return self.at(lane % 16 + i, lane // 16 * 8 + j)
-        return self.at((lane & 8) + i, lane // 16 * 8 + lane % 8 + j)
+        rows, columns = (lane & 8, lane // 16 * 8) if down else (lane // 16 * 8, lane & 8)
+        rows, columns = (rows + lane % 8, columns) if self.layout.inner else (rows, columns + lane % 8)
+        return self.at(rows + i, columns + j)
 
     def __getitem__(self, index: tuple[Any, Any]) -> Value:
         return self.read(*index)[..., 0]

@@ -96,6 +96,9 @@ def set_registers(change: str, count: int) -> Issuer:
     return meaning
 
 
-@instruction("griddepcontrol.launch_dependents; griddepcontrol.wait;")
+@instruction("griddepcontrol.wait; griddepcontrol.launch_dependents;")
 def await_earlier_kernels(threads: Threads) -> None:
-    """Let the stream's next kernel start its set-up, and wait for the last one's writes. See `lang.start_early`."""
+    """Wait for the stream's last kernel, then let the next one start its set-up. See `lang.start_early`.
+
+    In the other order, kernels pile up several deep, and their blocks are spread unevenly over the SMs.
+    """

@@ -11,10 +11,9 @@ class MmaCore(WarpGrid):
         sums = total.reshape(rows, 2, columns, 2, 2).transpose(0, 2, 3, 1, 4).reshape(rows, columns, 2, 4)
         for k in range(0, self.depth, 16):
             a, b = (self._blocks(tile, side, k) for side, tile in enumerate((left, right)))
-            # A 16 x 16 block of `right` is two instructions' worth: matrices 0 and 2, and matrices 1 and 3.
-            mma(left.dtype)(sums, a[:, None, None], b.reshape(columns, 2, 2).transpose(0, 2, 1))
+            mma(left.dtype)(sums, a[:, None, None], b.reshape(columns, 2, 2))  # a block of b is two instructions'
 
     def _blocks(self, tile: Tile, side: int, k: int) -> Value:
         rows = self.origin[side] + arange(0, self.shape[side], 16)
-        blocks: Value = load_matrices(4, transpose=not tile.layout.inner)(tile.matrix_rows(rows, k))
+        blocks: Value = load_matrices(4, transpose=not tile.layout.inner)(tile.matrix_rows(rows, k, down=side == 0))
         return blocks.named("ab"[side])

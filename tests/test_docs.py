@@ -1,0 +1,22 @@
+"""The Python in the README and the docs runs, a page at a time. Its own assertions are the checks."""
+
+import pathlib
+import re
+import sys
+import types
+
+import pytest
+
+ROOT = pathlib.Path(__file__).parents[1]
+PAGES = {
+    path.name: blocks
+    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if (blocks := re.findall(r"^```python\n(.*?)^```", path.read_text(), re.DOTALL | re.MULTILINE))
+}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_examples_run(page, monkeypatch):
+    monkeypatch.setitem(sys.modules, "example", module := types.ModuleType("example"))
+    assert "assert" in "".join(PAGES[page])
+    exec(compile("\n".join(PAGES[page]), page, "exec"), vars(module))
