@@ -49,5 +49,4 @@ def start() -> None:
 def current_ordinal() -> int:
     """The GPU that this thread is using, or else the first."""
     start()
-    status, device = cu.cuCtxGetDevice()
-    return 0 if status else int(device)
+    return int(check(cu.cuCtxGetDevice())) if int(check(cu.cuCtxGetCurrent())) else 0
