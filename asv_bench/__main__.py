@@ -6,7 +6,8 @@ from statistics import geometric_mean
 
 from tabulate import tabulate
 
-from .benchmarks.cases import FAMILIES, OURS, Case, cases
+from .benchmarks.case import OURS, Case, fastest_peer
+from .benchmarks.cases import FAMILIES, cases
 from .benchmarks.measure import has_gpu, measure
 
 Result = tuple[Case, dict[str, float]]
@@ -15,7 +16,7 @@ Result = tuple[Case, dict[str, float]]
 def row(label: str, results: list[Result], *, rates: bool = True) -> list[str]:
     """Geometric means over the results, and their worst ratio."""
     ours = [times[OURS] for _, times in results]
-    peers = [min(times[peer] for peer in case.peers) for case, times in results]
+    peers = [fastest_peer(times) for _, times in results]
     ratios = [theirs / mine for mine, theirs in zip(ours, peers, strict=True)]
     case = results[0][0]
 

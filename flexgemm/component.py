@@ -23,6 +23,7 @@ class Role(enum.Enum):
 
 Array = Annotated[Any, Role.ARRAY]
 Scalar = Annotated[Any, Role.SCALAR]
+Operand = Annotated[Any, Role.OPERAND]
 
 
 class Component:

@@ -10,8 +10,7 @@ from .backends import Target
 from .backends.cuda import compiler, printer
 from .kernels.schedule import Schedule
 from .lang import Launch
-from .planning.lowering import Lowered
-from .planning.problem import Problem
+from .planning.lowering import Lowered, Pass
 
 
 @attrs.frozen
@@ -63,25 +62,31 @@ class PlannedKernel:
 class Plan:
     """The launches for one signature of arguments. Nothing is compiled until it is asked for, and no GPU is needed.
 
-    `source`, `ptx` and `resources` describe the main kernel; `kernels` lists them all. Calling a plan runs its spec
-    with its schedule.
+    `schedule`, `source`, `ptx` and `resources` describe the first main loop; `kernels` lists every launch. Calling a
+    plan runs its spec with its schedule.
     """
 
-    def __init__(
-        self, run: Callable[..., Any], problem: Problem, schedule: Schedule, lowered: Lowered, target: Target
-    ) -> None:
-        self._run, self._problem, self._routes = run, problem, lowered.routes
-        self.schedule, self.target, self.workspace_bytes = schedule, target, lowered.workspace_bytes
+    def __init__(self, run: Callable[..., Any], lowered: Lowered, target: Target) -> None:
+        self._run, self._passes = run, lowered.passes
+        self.target, self.workspace_bytes = target, lowered.workspace_bytes
         self.kernels = tuple(PlannedKernel(launch, target) for launch in lowered.launches)
 
     def __call__(self, a: Any, b: Any, *operands: Any, out: Any = None, stream: Any = None) -> Any:
         return self._run(a, b, *operands, out=out, stream=stream)
 
     @property
+    def _first(self) -> Pass:
+        if not self._passes:
+            raise ValueError("this plan has no main loop: its result is empty, or does not use the product")
+        return self._passes[0]
+
+    @property
     def _main(self) -> PlannedKernel:
-        if not self.kernels:
-            raise ValueError("the result is empty, so this plan has no kernel")
-        return self.kernels[-1]
+        return self.kernels[self._first.launch]
+
+    @property
+    def schedule(self) -> Schedule:
+        return self._first.schedule
 
     @property
     def source(self) -> str:
@@ -97,22 +102,25 @@ class Plan:
         return self._main.resources
 
     def explain(self) -> str:
-        problem = self._problem
-        planes = " x ".join("+".join(map(str, matrix.dtypes)) for matrix in (problem.a, problem.b))
-        results = ", ".join(map(str, problem.epilogue.dtypes))
-        batch = f", in a batch of {problem.batch}" * bool(problem.batch)
-        lines = {
-            "problem": f"M = {problem.m}, N = {problem.n}, K = {problem.k}{batch}",
-            "types": f"{planes}, summed in {problem.accumulator}, stored as {results}",
-            "target": f"{self.target.arch}, {self.target.sms} SMs",
-            "schedule": ", ".join(f"{key}={value!r}" for key, value in attrs.asdict(self.schedule).items()),
-            **{f"route of {name}": route for name, route in self._routes.items()},
-            "workspace": f"{self.workspace_bytes:,} bytes",
-        }
+        """The problem, schedule and routes of each pass over the product, and what each launch uses."""
+        lines = [
+            ("target", f"{self.target.arch}, {self.target.sms} SMs"),
+            ("workspace", f"{self.workspace_bytes:,} bytes"),
+        ]
+        for one in self._passes:
+            problem, (*batch, m, n) = one.problem, one.problem.shape
+            planes = " x ".join("+".join(map(str, matrix.dtypes)) for matrix in (problem.a, problem.b))
+            results = ", ".join(map(str, problem.epilogue.dtypes))
+            lines += [
+                ("problem", f"M = {m}, N = {n}, K = {problem.k}" + f", in a batch of {tuple(batch)}" * bool(batch)),
+                ("types", f"{planes}, summed in {problem.accumulator}, stored as {results}"),
+                ("schedule", ", ".join(f"{key}={value!r}" for key, value in attrs.asdict(one.schedule).items())),
+                *((f"route of {name}", route) for name, route in one.routes.items()),
+            ]
         for kernel in self.kernels:
             used = kernel.resources
-            lines[kernel.name] = (
-                f"{used.blocks} blocks of {used.threads} threads, {used.registers} registers, "
-                f"{used.shared_bytes:,} bytes of shared memory, {used.spilled_bytes} bytes spilled"
+            memory = f"{used.shared_bytes:,} bytes of shared memory, {used.spilled_bytes} bytes spilled"
+            lines.append(
+                (kernel.name, f"{used.blocks} blocks of {used.threads} threads, {used.registers} registers, {memory}")
             )
-        return "\n".join(f"{key:<13}{value}" for key, value in lines.items())
+        return "\n".join(f"{key:<13}{value}" for key, value in lines)

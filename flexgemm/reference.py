@@ -11,7 +11,7 @@ from .lang.dtypes import FLOATS, DType, boolean, f64
 from .layouts import Layout
 from .planning.posing import layout_shape, product_sizes
 from .planning.spec import Spec
-from .transforms.base import transformed_type
+from .transforms.base import blocks_of, transformed_type
 
 
 class _Bounded(np.ndarray):
@@ -20,7 +20,7 @@ class _Bounded(np.ndarray):
     def __getitem__(self, key: Any) -> Any:
         index, plain = key if isinstance(key, tuple) else (key,), np.asarray(self)
         if not any(isinstance(item, np.ndarray) for item in index) or len(index) != self.ndim:
-            return plain[key]
+            return super().__getitem__(key)
         index = np.broadcast_arrays(*index)
         inside = np.logical_and.reduce([(at >= 0) & (at < n) for at, n in zip(index, self.shape, strict=True)])
         values = np.zeros(inside.shape, self.dtype)
@@ -37,8 +37,8 @@ def _concrete(tree: Any, role: Role, *, widen: bool) -> Any:
 
     def array(x: Any, role: Role, name: str) -> Any:
         if not isinstance(x, np.ndarray):
-            return x.item() if isinstance(x, np.generic) else x
-        return x.astype(_precise(x.dtype) if widen else x.dtype, copy=False).view(_Bounded)
+            return x.item() if isinstance(x, np.generic) and x.dtype in FLOATS else x
+        return x.astype(_precise(x.dtype) if widen else x.dtype).view(_Bounded)
 
     def written_out(old: Any, new: Any, role: Role) -> Any:
         if role is Role.STATIC or not isinstance(new, Layout):
@@ -64,7 +64,7 @@ def reference(arguments: Arguments) -> Any:
         types = spec.operator.types(a.dtype, b.dtype)
         left, right = (x.astype(_precise(types.accumulator)) for x in (a, b))
         acc = spec.operator.reference(left if a.ndim > 1 else left[None], right if b.ndim > 1 else right[:, None])
-        acc = acc[..., slice(None) if a.ndim > 1 else 0, slice(None) if b.ndim > 1 else 0]
+        acc = acc[..., slice(None) if a.ndim > 1 else 0, slice(None) if b.ndim > 1 else 0].view(_Bounded)
         if types.result == boolean and not spec.counts_booleans:
             acc = acc != 0
         result = acc
@@ -74,8 +74,8 @@ def reference(arguments: Arguments) -> Any:
             )
 
         def finished(value: Any, wanted: DType | None) -> np.ndarray:
-            array = np.array(np.broadcast_to(value, acc.shape))
-            if wanted is None and array.dtype == types.accumulator and types.result != boolean:
+            array = np.array(value)
+            if wanted is None and spec.epilogue is None:
                 wanted = types.result
             return array if wanted is None else array.astype(_precise(wanted))
 
@@ -88,5 +88,12 @@ def reference(arguments: Arguments) -> Any:
 def _transformed(x: np.ndarray, transform: Any, widened: DType) -> np.ndarray:
     if transform is None:
         return x
-    result = np.broadcast_to(_concrete(transform, Role.STATIC, widen=True)(x.astype(widened)), x.shape)
+    function = _concrete(transform, Role.STATIC, widen=True)
+    if getattr(transform, "block", None) is None:
+        result = np.broadcast_to(function(x.astype(widened).view(_Bounded)), x.shape)
+    else:
+        axis, parts = blocks_of(x.astype(widened), transform, "the transform")
+        result = np.stack([np.broadcast_to(part, parts[0].shape) for part in function(parts)], axis + 1).reshape(
+            x.shape
+        )
     return np.asarray(result, transformed_type(x.dtype, result.dtype))

@@ -9,8 +9,8 @@ from .backends import TARGETS, device_for_host_arrays
 from .backends.emulator import EMULATOR
 from .calling.arguments import Arguments
 from .calling.dispatch import call
-from .calling.prepared import planned
 from .plan import Plan
+from .planning.lowering import lower
 from .planning.spec import Spec
 from .reference import reference
 
@@ -54,5 +54,6 @@ class Gemm(Spec):
             arguments = arguments.outlined(device)
         posed, wanted = arguments.posed()
         target = TARGETS[arch] if arch else device.target
-        schedule, lowered = planned(posed.problem, target, wanted)
-        return Plan(attrs.evolve(self, schedule=schedule), posed.problem, schedule, lowered, target)
+        lowered = lower(posed.job, target, wanted)
+        pinned = attrs.evolve(self, schedule=lowered.passes[0].schedule) if len(lowered.passes) == 1 else self
+        return Plan(pinned, lowered, target)

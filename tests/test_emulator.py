@@ -12,6 +12,7 @@ from flexgemm.kernels import multistage, ring, routes_out, specialised
 from flexgemm.lang import dtypes, kernel, when
 from flexgemm.lang.isa import copies, memory, wgmma
 from flexgemm.operators.cores.wgmma import WgmmaCore
+from flexgemm.planning import lowering
 
 from .support import assert_same, exact, run, small
 
@@ -21,7 +22,7 @@ MULTISTAGE = fg.Schedule(core="mma", tile=(64, 64, 32), warps=(2, 2), stages=3)
 
 def forget_kernels():
     dispatch._calls.clear()
-    for cached in (prepared.planned, prepared._loaded, kernel.trace):
+    for cached in (lowering.lower, prepared._loaded, kernel.trace):
         cached.cache_clear()
 
 

@@ -16,6 +16,7 @@ from flexgemm.backends.emulator import EMULATOR
 from flexgemm.backends.emulator.program import lay_out
 from flexgemm.lang import Tile, TileLayout, arange, dtypes, ir, isa, when
 from flexgemm.lang.isa import barriers, copies, matrix, memory, threads, wgmma
+from flexgemm.lang.isa.approximate import APPROXIMATIONS
 
 from .support import bf16, describe, e4m3, e5m2, exact, run, small
 
@@ -61,6 +62,17 @@ def conversions(dtype):
 
     x = np.float32(RNG.standard_normal((32, 4)) * 10.0 ** RNG.integers(-4, 4, (32, 4)))
     exercise(round_trip, 1, [x], dtypes.cast(x, dtype).astype("f4"), dtype)
+
+
+def approximations():
+    def approximate(x, out):
+        t = lang.thread_index()
+        rounded = [APPROXIMATIONS["exp2"](x[t]), APPROXIMATIONS["divide"](x[t], 3.0), x[t].astype("f8") / 7]
+        for row, value in enumerate(rounded):
+            out[row, t] = value
+
+    x = np.arange(-16, 16, dtype="f4") * 0.75
+    exercise(approximate, 1, [x], np.float16([np.exp2(x), x / 3, x / 7]))
 
 
 def plain_accesses(size):
@@ -242,6 +254,7 @@ def warpgroup_product(dtype, n, k, a_inner, b_inner):
 
 for dtype in (np.dtype("f2"), bf16, e4m3, e5m2):
     conversions(dtype)
+approximations()
 for size in (1, 2, 4, 8, 16):
     plain_accesses(size)
 for space in ("global", "shared"):

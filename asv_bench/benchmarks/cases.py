@@ -7,9 +7,9 @@ import random
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import attrs
+from .case import OURS, Case, Trial
+from .fusion import fused, paper
 
-OURS = "flexgemm"
 TYPES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32", "f64": "float64"}
 TRANSPOSES = ("NN", "NT", "TN", "TT")  # of row-major A and B; a linear layer is NT
 
@@ -24,30 +24,6 @@ LLAMA = {
     "70B gate+up": (57344, 8192),
     "70B down": (8192, 28672),
 }
-
-
-@attrs.frozen
-class Trial:
-    """One draw of a case's data, and everyone's way to compute its result."""
-
-    contenders: dict[str, Callable[[], Any]]
-    error: Callable[[Any], float]  # of a contender's result, as a multiple of what its rounding explains
-
-
-@attrs.frozen
-class Case:
-    family: str
-    group: str  # cases of one group share a row in the summary
-    variant: str
-    build: Callable[[], Trial]
-    operations: float
-    bytes: float  # that must cross the memory bus
-    peers: tuple[str, ...] = ("cuBLAS",)
-    clock: str = "device"  # or "host", for the time that a call takes to return
-
-    @property
-    def name(self) -> str:
-        return f"{self.family}: {self.group} {self.variant}"
 
 
 def _error(a: Any, b: Any) -> Callable[[Any], float]:
@@ -139,7 +115,7 @@ def host(draw: random.Random | None) -> Iterator[Case]:
     yield product("host", "two launches", n + 1, n + 1, 1025, "bf16", "NN", clock="host")
 
 
-FAMILIES = {family.__name__: family for family in (squares, llama, odd, mixed, wide, host)}
+FAMILIES = {family.__name__: family for family in (squares, llama, odd, mixed, wide, fused, paper, host)}
 
 
 def cases(families: list[str] | None = None, seed: int | None = None) -> list[Case]:

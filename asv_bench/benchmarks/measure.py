@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from .cases import OURS, Case
+from .case import OURS, Case
 
 ROUNDS = 20
 SAMPLE_SECONDS = 1e-3  # roughly, for one replay of a graph
@@ -96,7 +96,8 @@ def measure(case: Case) -> dict[str, float]:
     cache = torch.cuda.get_device_properties().L2_cache_size
     trials = [case.build() for _ in range(min(math.ceil(3 * cache / case.bytes), 1024) if cold else 1)]
     for name, contender in trials[0].contenders.items():
-        if not (error := trials[0].error(contender())) <= (1 if name == OURS else PEER_ERROR):
+        check = trials[0].error if name == OURS else trials[0].peer_error or trials[0].error
+        if not (error := check(contender())) <= (1 if name == OURS else PEER_ERROR):
             raise AssertionError(f"{case.name}: {name}'s result is wrong, by {error:.3g} units")
     if case.clock == "host":
         return race({name: host_timer(call) for name, call in trials[0].contenders.items()})

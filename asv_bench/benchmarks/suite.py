@@ -5,7 +5,8 @@ asv tells caches apart by the line that defines them, so each family needs a `se
 
 import math
 
-from .cases import OURS, cases
+from .case import OURS, fastest_peer
+from .cases import cases
 from .measure import has_gpu, measure
 
 Times = dict[str, dict[str, float]]  # by case, then by contender; empty where there is no GPU
@@ -28,7 +29,7 @@ class _Family:
         return times[case][OURS] if times else math.nan
 
     def track_fastest_peer(self, times: Times, case: str) -> float:
-        return min(times[case][peer] for peer in self.cases[case].peers) if times else math.nan
+        return fastest_peer(times[case]) if times else math.nan
 
 
 class Squares(_Family):
@@ -52,6 +53,16 @@ class Mixed(_Family):
 
 
 class Wide(_Family):
+    def setup_cache(self) -> Times:
+        return self.measured()
+
+
+class Fused(_Family):
+    def setup_cache(self) -> Times:
+        return self.measured()
+
+
+class Paper(_Family):
     def setup_cache(self) -> Times:
         return self.measured()
 

@@ -1,7 +1,7 @@
 """A call's arguments: checked, and reduced to what planning sees."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -25,10 +25,6 @@ from .keys import READERS, scalar_type
 _ROLES = {"a": Role.ARRAY, "b": Role.ARRAY, "operands": Role.OPERAND, "out": Role.ARRAY}
 
 
-def _is_out(name: str) -> bool:
-    return name.partition(".")[0].partition("[")[0] == "out"
-
-
 @attrs.frozen
 class Found:
     """An array among the arguments."""
@@ -36,10 +32,6 @@ class Found:
     array: Any
     name: str
     framework: Framework
-
-    @property
-    def written(self) -> bool:
-        return _is_out(self.name)
 
     @property
     def device(self) -> Device | None:
@@ -80,27 +72,31 @@ class Arguments:
 
         return self.map(visit)
 
-    def arrays(self) -> Iterator[Found]:
-        found: list[Found] = []
-        self.map_arrays(found.append)
-        return iter(found)
+    def arrays(self) -> dict[int, Found]:
+        """By their places among the words."""
+        leaves: list[tuple[Any, str]] = []
+        self.map(lambda x, role, name: leaves.append((x, name)))
+        return {at: Found(x, name, kind) for at, (x, name) in enumerate(leaves) if (kind := framework_of(type(x)))}
 
     def checked(self) -> "Arguments":
         """With lists made arrays, and NumPy's 0-d arrays made scalars where those will do. Raises for anything else."""
 
         def check(x: Any, role: Role, name: str) -> Any:
-            written = _is_out(name)
             if role is not Role.ARRAY:
                 x = x[()] if type(x) is np.ndarray and x.ndim == 0 else x
                 if scalar_type(x) is not None:
                     return x
-                if role is not Role.OPERAND:
-                    raise TypeError(f"{name} must be a real scalar within 64 bits, not {x!r:.60}")
-            if not written and (isinstance(x, list) or scalar_type(x) is not None):
-                x = np.asarray(x)
+                if role is not Role.OPERAND or np.isscalar(x):
+                    kinds = "an array, or a real scalar" if role is Role.OPERAND else "a real scalar"
+                    raise TypeError(f"{name} must be {kinds} that fits int64 or float64, not {x!r:.60}")
+            if not name.startswith("out") and (isinstance(x, list) or scalar_type(x) is not None):
+                try:
+                    x = np.asarray(x)
+                except ValueError as error:
+                    raise ValueError(f"{name} is not an array: {error}") from None
             if (framework := framework_of(type(x))) is None:
                 raise TypeError(f"{name} must be an array of NumPy, PyTorch or CuPy, not {type(x).__name__}")
-            framework.check(x, name, written=written)
+            framework.check(x, name)
             return x
 
         for name in "ab":
@@ -110,7 +106,7 @@ class Arguments:
 
     def home(self) -> Found:
         """The first array, once it is certain that they are all on its device and, if that is a GPU, of its kind."""
-        arrays = self.arrays()
+        arrays = iter(self.arrays().values())
         first = next(arrays, Found(None, "a", NUMPY))  # layouts may need no storage at all
         for other in arrays:
             if other.device is not first.device:

@@ -1,7 +1,7 @@
 """Keys for static values and for user code, so that a change in either never runs a stale kernel.
 
-A function is keyed by its code, and by the value of everything that it refers to. Where one of those could change in
-place, there is no key, and the function is traced again on every call.
+A function is keyed by its code, and by the present value of everything that it refers to. Where one of those is opaque
+or large, there is no key, and the function is traced again on every call.
 """
 
 import dis
@@ -28,6 +28,8 @@ _LIBRARIES = {
     "abc",
     "typing",
 }
+MAX_ITEMS, MAX_DEPTH = 256, 32
+_DISPATCHER = type(np.where)
 _ATOMS = {type(None), bool, int, str, bytes, type(...), np.ufunc, range}
 
 
@@ -65,8 +67,10 @@ def fingerprint(value: Any, within: tuple[Any, ...] = ()) -> object:
         return kind, value.hex()  # which tells 0.0 from -0.0, and equals itself for NaN
     if kind.__module__ == "torch" and kind.__name__ == "dtype":
         return kind, value
-    if kind in (tuple, frozenset):
-        return kind, *(fingerprint(item, within) for item in value)
+    if kind in (tuple, frozenset, list, set, dict):
+        if len(value) > MAX_ITEMS or len(within) > MAX_DEPTH:
+            raise Volatile
+        return kind, *[fingerprint(item, (*within, kind)) for item in (value.items() if kind is dict else value)]
     if isinstance(value, np.dtype | enum.Enum):
         return kind, value
     if isinstance(value, np.generic):
@@ -77,23 +81,32 @@ def fingerprint(value: Any, within: tuple[Any, ...] = ()) -> object:
         return kind, fingerprint((value.func, value.args, tuple(value.keywords.items())), within)
     if kind is types.MethodType:
         return kind, fingerprint((value.__func__, value.__self__), within)
-    if attrs.has(kind) and not any(value is outer for outer in within):
-        fields = (getattr(value, field.name) for field in attrs.fields(kind))
-        return class_fingerprint(kind, within), *(fingerprint(field, (*within, value)) for field in fields)
-    owner = getattr(value, "__self__", None)
-    if (
-        callable(value)
-        and _from_library(getattr(value, "__module__", None))
-        and (owner is None or type(owner) is types.ModuleType)
-        and not hasattr(value, "cache_info")
-    ):
+    if kind is _DISPATCHER or (kind is types.BuiltinFunctionType and _from_library(value.__module__)):
         return value
+    if attrs.has(kind) or kind is types.SimpleNamespace or _is_plain_class(kind):
+        fields = (
+            {field.name: getattr(value, field.name, None) for field in attrs.fields(kind)} if attrs.has(kind) else {}
+        )
+        return class_fingerprint(kind, within), fingerprint(fields | getattr(value, "__dict__", {}), within)
     raise Volatile
+
+
+def _is_plain_class(cls: type) -> bool:
+    """Whether all the state of its instances is in their `__dict__`."""
+    return (
+        cls.__basicsize__ == _Plain.__basicsize__
+        and all("__slots__" not in vars(base) for base in cls.__mro__)
+        and not _from_library(cls.__module__)
+    )
+
+
+class _Plain:
+    pass
 
 
 def _function(function: types.FunctionType, within: tuple[Any, ...]) -> object:
     code, scope = function.__code__, function.__globals__
-    if function in within:
+    if any(function is outer for outer in within):
         return code
     within = (*within, function)
     try:
@@ -111,14 +124,22 @@ def _function(function: types.FunctionType, within: tuple[Any, ...]) -> object:
     return code, *[fingerprint(value, within) for value in used]
 
 
+def _is_users(function: types.FunctionType) -> bool:
+    """As against a method that attrs made."""
+    return not function.__code__.co_filename.startswith("<attrs") and not _from_library(
+        function.__globals__.get("__name__")
+    )
+
+
 def class_fingerprint(cls: type, within: tuple[Any, ...] = ()) -> object:
     """A class, with its methods and attributes."""
-    if _from_library(cls.__module__) or cls in within:
+    if _from_library(cls.__module__) or any(cls is outer for outer in within):
         return cls
     members: list[Any] = []
     for base in cls.__mro__:
         for name, member in () if _from_library(base.__module__) else vars(base).items():
-            if (name.startswith("__") and name != "__call__") or type(member) is types.MemberDescriptorType:
+            written = isinstance(member, types.FunctionType) and _is_users(member)
+            if (name.startswith("__") and not written) or type(member) is types.MemberDescriptorType:
                 continue
             members.append(member.fget if type(member) is property else getattr(member, "__func__", member))
     return cls, *[fingerprint(member, (*within, cls)) for member in members]

@@ -24,7 +24,8 @@ def scalar_type(x: Any) -> DType | None:
     if isinstance(x, bool | np.bool_):
         return boolean
     if isinstance(x, int | np.integer):
-        return i32 if -(2**31) <= x < 2**31 else i64 if -(2**63) <= x < 2**63 else None
+        fits = np.can_cast(x.dtype, i32) if isinstance(x, np.integer) else -(2**31) <= x < 2**31
+        return i32 if fits else i64 if -(2**63) <= x < 2**63 else None
     return f64 if isinstance(x, float) or (isinstance(x, np.generic) and x.dtype in dtypes.FLOATS) else None
 
 
@@ -46,6 +47,10 @@ def _read_tuple(items: tuple[Any, ...], words: list[Any]) -> object:
 
 def read_component(component: Component, words: list[Any]) -> object:
     key = [class_fingerprint(type(component))]
+    if hasattr(component, "__dict__"):  # it may have more than its fields
+        key.append(
+            fingerprint({name: x for name, x in vars(component).items() if name not in dict(roles(type(component)))})
+        )
     for name, role in roles(type(component)):
         value = getattr(component, name)
         if role is Role.STATIC:

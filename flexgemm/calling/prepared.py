@@ -1,40 +1,28 @@
 """A call that is ready to launch: its plan, bound to a device and to a framework's allocator and streams."""
 
-import math
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from ..backends import Device, Target, device_for_host_arrays
+from ..backends import Device, Program, device_for_host_arrays
 from ..component import Role, map_arguments
-from ..interop import framework_of
 from ..interop.mirror import FRAMEWORK as MIRRORS
 from ..interop.mirror import Mirror, Uploads
 from ..kernels.schedule import Schedule
 from ..lang.dtypes import u8
-from ..lang.shared import round_up
 from ..memo import memoised
-from ..planning.aliasing import hazards, overlaps_itself, written_tensors
-from ..planning.choosing import choose
-from ..planning.lowering import Lowered, lower
-from ..planning.problem import Problem
+from ..planning.aliasing import Hazard, hazards, overlaps_itself
+from ..planning.lowering import lower
+from ..planning.problem import Job
 from .arguments import Arguments, Found
 
 
 @memoised
-def planned(problem: Problem, target: Target, wanted: Schedule) -> tuple[Schedule, Lowered]:
-    schedule = choose(problem, target, wanted)
-    return schedule, lower(problem, schedule, target)
-
-
-@memoised
-def _loaded(problem: Problem, device: Device, wanted: Schedule) -> Any:
-    device.check_size(
-        math.prod((*problem.batch, *(round_up(max(n, 1), 32) for n in (problem.m, problem.n, problem.k))))
-        * (not problem.is_empty)
-    )
-    lowered = planned(problem, device.target, wanted)[1]
+def _loaded(job: Job, device: Device, wanted: Schedule) -> tuple[Program, int]:
+    device.check_size(job.operations)
+    lowered = lower(job, device.target, wanted)
     return device.load(lowered.launches), lowered.workspace_bytes
 
 
@@ -43,15 +31,17 @@ class DeviceCall:
         framework, like, device = home.framework, home.array, home.device
         assert device is not None
         posed, wanted = arguments.posed()
-        problem, given = posed.problem, not posed.new_results
-        if given and any(map(overlaps_itself, written_tensors(problem))):
+        given, new = ((), posed.written) if arguments.values["out"] is None else (posed.written, ())
+        if any(map(overlaps_itself, given)):
             raise ValueError("out has elements that share their memory, as a broadcast array does")
-        self.hazards, self.clashes = hazards(problem) if given and not problem.is_empty else ([], [])
-        self.device, self.several, self.note_written = device, posed.several, _noter(arguments.values["out"])
-        self.launch, workspace_bytes = _loaded(problem, device, wanted)
+        self.hazards = hazards(posed.job, given) if given else []
+        self.clashes = [Hazard(*pair) for pair in itertools.combinations(given, 2)]
+        self.written = [tensor.pointer.index for tensor in given]
+        self.device, self.several, self.note_written = device, posed.several, _noter(arguments, self.written)
+        self.launch, workspace_bytes = _loaded(posed.job, device, wanted)
         self.pointer = framework.pointer
         self.current_stream, self.on_stream = framework.stream_getter(like), framework.stream_setter(like)
-        self.allocate_results = [framework.allocator(like, shape, dtype) for shape, dtype in posed.new_results]
+        self.allocate_results = [framework.allocator(like, tuple(map(int, x.shape)), x.dtype) for x in new]
         self.allocate_workspace = framework.allocator(like, (workspace_bytes,), u8) if workspace_bytes else None
         self.allocate_copy = {
             hazard.other: framework.allocator(like, (hazard.span[1] - hazard.span[0] + 16,), u8)
@@ -100,12 +90,9 @@ class HostCall:
         anchor = Found(Mirror.outline(np.empty(0), self.device), home.name, MIRRORS)
         self.inner = DeviceCall(arguments.outlined(self.device), anchor)
         self.on_stream, self.from_numpy = self.inner.on_stream, home.framework.from_numpy
-        self.note_written = _noter(arguments.values["out"])
-        places = [at for at, word in enumerate(arguments.words()) if isinstance(word, np.ndarray)]
-        arrays = list(zip(places, arguments.arrays(), strict=True))
-        self.written = [at for at, found in arrays if found.written]
+        self.written, self.note_written = self.inner.written, _noter(arguments, self.inner.written)
         # A plain `out` is wholly overwritten, and need not be sent. A layout may leave some of its elements alone.
-        self.sent = {at: not found.written or "." in found.name for at, found in arrays}
+        self.sent = {at: at not in self.written or "." in found.name for at, found in arguments.arrays().items()}
 
     def run(self, words: list[Any], out: Any) -> Any:
         uploads: Uploads = {}
@@ -122,12 +109,17 @@ class HostCall:
         return out
 
 
-def _noter(out: Any) -> Callable[[Any], object]:
-    """A function that tells the arrays in an `out` like this one that they have been written to."""
+def _noter(arguments: Arguments, slots: list[int]) -> Callable[[Any], object]:
+    """Check the arrays that a call writes to, and give a function that tells those of a like `out` that it has."""
+    arrays = arguments.arrays()
+    written = {arrays[slot].name: arrays[slot].framework for slot in slots}
+    for slot in slots:
+        arrays[slot].framework.check_writable(arrays[slot].array, arrays[slot].name)
+    if "out" in written:
+        return written["out"].written
 
     def note(x: Any, role: Role, name: str) -> None:
-        if framework := framework_of(type(x)):
-            framework.written(x)
+        if name in written:
+            written[name].written(x)
 
-    framework = framework_of(type(out))
-    return framework.written if framework else lambda tree: map_arguments(note, tree, Role.ARRAY, "out")
+    return lambda out: map_arguments(note, out, Role.ARRAY, "out")

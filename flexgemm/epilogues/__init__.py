@@ -1,6 +1,7 @@
 """Epilogues say what happens to the product on the way out."""
 
-from .base import Epilogue
+from .base import Chain, Epilogue
 from .linear import Linear
+from .stock import GELU, Bias, Gated, Quantise, ReLU, Residual, Scale, SiLU
 
-__all__ = ["Epilogue", "Linear"]
+__all__ = ["GELU", "Bias", "Chain", "Epilogue", "Gated", "Linear", "Quantise", "ReLU", "Residual", "Scale", "SiLU"]

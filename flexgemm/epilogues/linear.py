@@ -26,11 +26,11 @@ class Linear(Epilogue):
         c, *others = operands
         if others and self.then is None:
             raise TypeError(f"{len(others)} operands were given after c, but no epilogue to take them")
-        total = np.zeros_like(acc) if self.alpha is None else _scaled(self.alpha, acc)
+        total = np.zeros_like(acc) if self.alpha is None else _scaled(self.alpha, acc, c)
         if self.beta is not None:
-            total = total + _scaled(self.beta, c.astype(promote(c.dtype, acc.dtype)))
+            total = total + _scaled(self.beta, c.astype(promote(c.dtype, acc.dtype)), c)
         return total if self.then is None else self.then(total, *others)
 
 
-def _scaled(factor: Any, x: Any) -> Any:
-    return x & (factor != 0) if x.dtype == bool else factor * x
+def _scaled(factor: Any, x: Any, c: Any) -> Any:
+    return x & (factor != 0) if x.dtype == c.dtype == bool else factor * x

@@ -30,8 +30,10 @@ class Framework:
         """
         raise NotImplementedError
 
-    def check(self, x: Any, name: str, *, written: bool) -> None:
+    def check(self, x: Any, name: str) -> None:
         """Raise if this array cannot be used."""
+
+    def check_writable(self, x: Any, name: str) -> None: ...
 
     def device(self, x: Any) -> Device | None:
         """None for an array on the host."""

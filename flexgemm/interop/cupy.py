@@ -26,7 +26,7 @@ class CuPy(Framework):
         words.append(address := memory.ptr)
         return "cupy", x.shape, x.strides, x.dtype, memory.device_id, address & 15
 
-    def check(self, x: Any, name: str, *, written: bool) -> None:
+    def check(self, x: Any, name: str) -> None:
         dtypes.supported(x.dtype, name)
         if any(offset % x.itemsize for offset in (x.data.ptr, *x.strides)):
             raise ValueError(f"{name} has elements that are not aligned to their own size; pass a copy")

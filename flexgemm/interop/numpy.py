@@ -17,11 +17,13 @@ class NumPy(Framework):
         key = type(x), x.shape, x.strides, x.dtype, x.flags.writeable, x.ctypes.data & 15
         return (key, device_for_host_arrays()) if x.ndim else UNREADY  # a 0-d array may stand for a scalar
 
-    def check(self, x: Any, name: str, *, written: bool) -> None:
+    def check(self, x: Any, name: str) -> None:
         dtypes.supported(x.dtype, name)
         if hasattr(x, "mask"):
             raise TypeError(f"{name} is a masked array, whose mask would be ignored; pass {name}.filled(...)")
-        if written and not x.flags.writeable:
+
+    def check_writable(self, x: Any, name: str) -> None:
+        if not x.flags.writeable:
             raise ValueError(f"{name} is read-only")
 
     def to_numpy(self, x: Any) -> np.ndarray:

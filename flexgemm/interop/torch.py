@@ -49,7 +49,7 @@ class Torch(Framework):
         ):  # it has no plain storage, or no supported type, as `check` will say
             return UNREADY
 
-    def check(self, x: Any, name: str, *, written: bool) -> None:
+    def check(self, x: Any, name: str) -> None:
         if (x.requires_grad and _is_grad_enabled()) or _has_tangent(x):
             raise ValueError(
                 f"{name} requires grad, and flexgemm does not record gradients. "
@@ -64,7 +64,7 @@ class Torch(Framework):
             raise TypeError(f"{name} must be a plain dense tensor, not a sparse, nested or wrapped {type(x).__name__}")
         if not (x.is_cuda or x.is_cpu):
             raise ValueError(f"{name} is on the device {x.device}; it must be on the CPU or a CUDA device")
-        if written and x.is_neg():
+        if x.is_neg() and name.startswith("out"):
             raise ValueError(f"{name} is a negated view, which cannot be written to")
         dtypes.supported(_NUMPY_TYPES.get(x.dtype, x.dtype), name)
 

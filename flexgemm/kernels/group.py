@@ -41,4 +41,4 @@ def unravel(index: Value, shape: tuple[Any, ...]) -> list[Value]:
         quotient = rest // divisor
         coordinates.append(rest - quotient * divisor)
         rest = quotient
-    return [coordinate.view("i4") for coordinate in (rest, *coordinates[::-1])]
+    return [coordinate.view("i4") for coordinate in (rest, *coordinates[::-1])][: len(shape)]

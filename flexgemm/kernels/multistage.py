@@ -8,8 +8,8 @@ from ..lang.isa.copies import async_copies
 from ..lang.isa.threads import WARP
 from .group import Group
 from .order import TileOrder, Work
-from .routes_out import Output, Writer
 from .stages import Factor, Recipe, Stages
+from .writer import Output, Writer
 
 
 def multistage(recipe: Recipe, order: TileOrder, a: Factor, b: Factor, d: Output) -> None:

@@ -1,23 +1,17 @@
-"""Routes out, and the epilogue before them.
-
-Results leave a patch at a time, each warp on its own: registers, epilogue, a small tile in shared memory, the route.
-"""
-
-import itertools
-from typing import Any
+"""Routes out: the ways that a warp's patch of results reaches global memory."""
 
 import attrs
 
-from ..lang import Tensor, Tile, TileLayout, Value, allocate, arange, comment, lane_index, sync_warp, when
+from ..lang import Tensor, Tile, TileLayout, Value, arange, lane_index, sync_warp, when
 from ..lang.formula import Formula
-from ..lang.fragment import Placement
+from ..lang.fragment import Patch
 from ..lang.isa import memory
-from ..lang.isa.copies import fence_proxy, tma_store, tma_stores
+from ..lang.isa.copies import fence_proxy, tma_store
 from ..lang.isa.threads import WARP, elect
+from ..lang.monoids import Monoid, State, across, along, chained
 from .group import Group
 from .order import Work
 from .routes_in import Boxes
-from .stages import stage_bytes
 
 
 @attrs.frozen
@@ -67,55 +61,27 @@ class PredicatedOut:
 
 
 @attrs.frozen
-class Output:
-    """The epilogue, and a route for each of its results."""
+class Partials:
+    """A patch of a reduction's terms is folded in registers, into a cell of its own. A later kernel folds those.
 
-    epilogue: Formula
-    routes: tuple[TmaOut | PredicatedOut, ...]
-    swap: bool
-    hopper: bool  # `stmatrix` exists
+    `over` and the tensors' last two axes are the kernel's rows and columns, even if the operands are swapped.
+    """
 
-    @property
-    def asynchronous(self) -> bool:
-        return any(isinstance(route, TmaOut) for route in self.routes)
+    monoid: Monoid
+    tensors: tuple[Tensor, ...]  # one for each part of the monoid's state
+    over: tuple[bool, bool]
 
-    @property
-    def buffer_bytes(self) -> int:
-        return max(stage_bytes([route.layout]) for route in self.routes)
-
-    @property
-    def bytes_per_warp(self) -> int:
-        """Two buffers where TMA reads one while the warp fills the other."""
-        return self.buffer_bytes * (1 + self.asynchronous)
-
-
-class Writer:
-    def __init__(self, output: Output, warps: int) -> None:
-        self.output = output
-        self.address = allocate(warps * output.bytes_per_warp, name="patches")
-
-    def write(self, warp: Value, work: Work, placement: Placement, acc: Value) -> None:
-        """Run the epilogue on this warp's share of a tile, and store the results."""
-        output, turns = self.output, itertools.count()
-        buffers = (self.address + warp * output.bytes_per_warp).named("buffers")
-        run = -2 if output.swap else -1, placement.arrangement.columns.run
-        for patch in placement.patches(output.routes[0].layout.shape[1]):
-            comment("Epilogue, one patch")
-            row, column = (work.origin[axis] + patch.origin[axis] for axis in (0, 1))
-            i, j = patch.arrangement.coordinates(patch.shape)
-            index: tuple[Any, Any] = (column + j, row + i) if output.swap else (row + i, column + j)
-            results = output.epilogue((*work.problem, *index), acc[patch.part], run)
-            for route, values, turn in zip(output.routes, results, turns, strict=False):
-                tile = Tile(route.layout, buffers + turn % (1 + output.asynchronous) * output.buffer_bytes)
-                if output.asynchronous:  # the buffer's last store must have been read
-                    tma_stores.wait(pending=min(turn, 1))
-                sync_warp()
-                patch.store(tile, values, stmatrix=output.hopper)
-                route.store(tile, work, row, column)
-                if output.asynchronous:
-                    tma_stores.commit()
-
-    def close(self) -> None:
-        """Shared memory must outlive the stores that read it."""
-        if self.output.asynchronous:
-            tma_stores.wait()
+    def store(self, patch: Patch, work: Work, index: tuple[Value, Value], state: State) -> None:
+        axes = [axis for axis in (0, 1) if self.over[axis]]
+        across_columns = patch.arrangement.columns.lanes - 1
+        lanes = sum((WARP - 1 - across_columns, across_columns)[axis] for axis in axes)
+        for axis in axes:
+            state = self.monoid.masked(state, index[axis] < work.extents[axis])
+        state = self.monoid.fold(state, chained(along(*axes), across(lanes)))
+        cell = [
+            (work.origin[axis] + patch.origin[axis]) // patch.shape[axis] if self.over[axis] else index[axis]
+            for axis in (0, 1)
+        ]
+        with when(lane_index() & lanes == 0):
+            for tensor, values in zip(self.tensors, state, strict=True):
+                tensor[(*work.problem, *cell)] = values

@@ -10,16 +10,16 @@ from ..lang.isa.threads import WARP, WARPGROUP, elect, set_registers, sync_clust
 from ..operators import Core
 from .order import TileOrder, Work
 from .ring import Cursor, Ring, Turns
-from .routes_out import Output, Writer
 from .schedule import Schedule
 from .stages import Factor, Recipe, Stages
+from .writer import Output, Writer
 
 REGISTER_FILE = 65536
 
 
 def registers(schedule: Schedule) -> tuple[int, int]:
     """Registers for each thread of the producer's warpgroup, and of the consumers'."""
-    groups = schedule.teams * schedule.team_warps // 4
+    groups = ceil_div(schedule.teams * schedule.team_warps, 4)
     at_launch = REGISTER_FILE // WARPGROUP // (groups + 1) // 8 * 8
     producer = 40 if groups <= 2 else 32
     return producer, min((at_launch * (groups + 1) - producer) // groups // 8 * 8, 248)

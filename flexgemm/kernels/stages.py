@@ -19,7 +19,7 @@ from .schedule import Schedule
 class Factor:
     """An operand as a main loop sees it: a route for each of the operator's planes."""
 
-    planes: tuple[str, ...]
+    planes: tuple[Any, ...]
     routes: tuple[Any, ...]
 
 

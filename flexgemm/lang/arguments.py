@@ -38,6 +38,9 @@ class Slot:
         return Slot(self.index, self.dtype, self.offset + offset, (self.residue + offset) % 16)
 
 
+WORKSPACE = Slot(-1)  # a plan's workspace is the last word of its call
+
+
 @attrs.frozen
 class TensorMap:
     """How the copy engine (TMA) sees an array. As in the hardware, axes are listed innermost first."""
@@ -65,6 +68,7 @@ def _fields(cls: type) -> tuple[str, ...] | None:
 def rebuilt(instance: Any, **fields: Any) -> Any:
     """A copy of an attrs instance with some fields replaced, past any converters and validators."""
     copy = object.__new__(type(instance))
+    getattr(copy, "__dict__", {}).update(getattr(instance, "__dict__", {}))
     for name in _fields(type(instance)) or ():
         object.__setattr__(copy, name, fields[name] if name in fields else getattr(instance, name))
     return copy

@@ -48,7 +48,7 @@ def cast(array: Any, dtype: DType) -> np.ndarray:
     array = np.asarray(array)
     if array.dtype == dtype:
         return np.asarray(array)
-    if array.dtype in NARROW_FLOATS or dtype in NARROW_FLOATS:
+    if array.dtype in NARROW_FLOATS or (dtype in NARROW_FLOATS and dtype != f16):
         array = array.astype(f32)
     if dtype in FP8:
         array = np.clip(array, -FP8[dtype], FP8[dtype])

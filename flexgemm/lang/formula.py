@@ -11,15 +11,23 @@ import attrs
 import numpy as np
 
 from .arguments import Long, Size
-from .dtypes import DType, i32, i64, unsigned
+from .dtypes import NARROW_FLOATS, DType, f32, i32, i64, unsigned
+from .isa.approximate import APPROXIMATIONS
 from .tensor import Tensor
 from .value import Value, apply, as_value
+
+_WEIGHTS = {
+    **dict.fromkeys(("divide", "sqrt", "exp", "exp2", "read"), 6),
+    **dict.fromkeys(("tanh", "erf", "expm1", "log", "log2", "log10", "log1p", "floor_divide", "remainder"), 20),
+    **dict.fromkeys(("erfc", "power", "logaddexp", "hypot", "cbrt", "sin", "cos", "tan", "sinh", "cosh"), 40),
+    **dict.fromkeys(("arcsin", "arccos", "arctan", "arctan2", "arcsinh", "arccosh", "arctanh"), 40),
+}
 
 
 class Node(NamedTuple):
     """`op` is a function of the IR, or one of these, with its `detail`:
 
-    coordinate: its axis, counted from the end.   constant: its bytes.   accumulator: none; `args` are its index.
+    coordinate: its axis, counted from the end.   constant: its bytes.   accumulator: which one; `args` are its index.
     argument: its position among the arguments.   read: the same for a tensor; `args` are the index.
     """
 
@@ -52,6 +60,16 @@ class Formula:
         return attrs.evolve(self, outputs=(self.outputs[output],))
 
     # On the host
+
+    @property
+    def weight(self) -> int:
+        """Roughly, the instructions that it takes for each element of the accumulator."""
+        varying: set[int] = set()
+        for number, node in enumerate(self.nodes):
+            if node.op == "accumulator" or not varying.isdisjoint(node.args):
+                varying.add(number)
+        nodes = (self.nodes[number] for number in varying if self.nodes[number].op != "accumulator")
+        return sum(_WEIGHTS.get(node.op, 1) * (2 if node.dtype.itemsize == 8 else 1) for node in nodes)
 
     def view(self, shape: Sequence[int]) -> Tensor | None:
         """The strided array that a formula of one output is, if it is an affine read that is always in range."""
@@ -95,28 +113,30 @@ class Formula:
     # Inside a kernel
 
     def __call__(
-        self, coordinates: Sequence[Any], accumulator: Any = None, run: tuple[int, int] = (-1, 1)
+        self, coordinates: Sequence[Any], accumulators: Sequence[Value] = (), run: tuple[int, int] = (-1, 1)
     ) -> list[Value]:
         """The outputs at these coordinates, which broadcast against each other.
 
         `run=(axis, n)` promises that along its values' last axis, that coordinate counts up in aligned runs of n.
         """
-        values = self._evaluate(self.outputs, coordinates, accumulator, run)
+        values = self._evaluate(self.outputs, coordinates, accumulators, run)
         shape = np.broadcast_shapes(*map(np.shape, coordinates))
         return [as_value(values[output], self.nodes[output].dtype).broadcast_to(shape) for output in self.outputs]
 
     def location(self, coordinates: Sequence[Any]) -> tuple[Tensor, list[Any]]:
         """The tensor and the index that this formula, a read, would read."""
         node = self.nodes[self.outputs[0]]
-        values = self._evaluate(node.args, coordinates, None, (-1, 1))
+        values = self._evaluate(node.args, coordinates, (), (-1, 1))
         return self.arguments[node.detail], [values[arg] for arg in node.args]
 
     def _evaluate(
-        self, roots: Iterable[int], coordinates: Sequence[Any], accumulator: Any, run: tuple[int, int]
+        self, roots: Iterable[int], coordinates: Sequence[Any], accumulators: Sequence[Value], run: tuple[int, int]
     ) -> dict[int, Any]:
         values: dict[int, Any] = {}
         value: Any
         nodes = [node._replace(args=()) if node.op == "accumulator" else node for node in self.nodes]
+        # What ends in 16 bits or fewer cannot show an error in the last bits of a float32.
+        approximate = bool(accumulators) and all(dtype in NARROW_FLOATS for dtype in self.dtypes)
         for number in needed(nodes, roots):
             op, dtype, args, detail = node = nodes[number]
             operands = [values[arg] for arg in args]
@@ -125,17 +145,20 @@ class Formula:
             elif op == "constant":
                 value = np.frombuffer(detail, dtype).reshape(())
             elif op == "accumulator":
-                value = accumulator
+                value = accumulators[detail]
             elif op == "argument":
                 value = self.arguments[detail]
             elif op == "read":
                 value = self._read(node, operands, *run)
             elif op == "cast":
                 value = as_value(operands[0], dtype)
-            elif (
-                op in ("add", "subtract", "multiply", "negative") and dtype == i32
+            elif op in ("add", "subtract", "multiply", "negative") and dtype in (
+                i32,
+                i64,
             ):  # C's ints need not wrap; NumPy's do
-                value = apply(op, *(x.view(unsigned(4)) for x in operands)).view(dtype)
+                value = apply(op, *(x.view(unsigned(dtype.itemsize)) for x in operands)).view(dtype)
+            elif approximate and dtype == f32 and op in APPROXIMATIONS:
+                value = APPROXIMATIONS[op](*operands)
             else:
                 value = apply(op, *operands)
             values[number] = value

@@ -5,7 +5,6 @@ NumPy's broadcasting applies to it: a row of biases is a value of shape (columns
 """
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import attrs
@@ -53,7 +52,6 @@ class Patch:
     arrangement: Arrangement
     origin: tuple[Any, Any]
     shape: tuple[int, int]
-    part: tuple[slice, slice]  # where it is in each lane's accumulator
 
     def store(self, tile: Tile, values: Value, *, stmatrix: bool) -> None:
         """Write the patch's values to a tile of the same shape."""
@@ -80,10 +78,18 @@ class Placement:
         """The shape of one lane's share."""
         return self.shape[0] // self.arrangement.rows.lanes, self.shape[1] // self.arrangement.columns.lanes
 
-    def patches(self, width: int) -> Iterator[Patch]:
+    def count(self, width: int) -> int:
+        """How many patches of this width it has. They are numbered along the strips."""
+        return self.shape[0] // STRIP * (self.shape[1] // width)
+
+    def patch(self, number: Any, width: int) -> Patch:
+        strip, step = number // (self.shape[1] // width), number % (self.shape[1] // width)
+        return Patch(
+            self.arrangement, (self.origin[0] + strip * self.pitch, self.origin[1] + step * width), (STRIP, width)
+        )
+
+    def part(self, number: int, width: int) -> tuple[slice, slice]:
+        """Where a patch is in each lane's share."""
+        strip, step = divmod(number, self.shape[1] // width)
         rows, columns = STRIP // self.arrangement.rows.lanes, width // self.arrangement.columns.lanes
-        for i in range(self.shape[0] // STRIP):
-            for j in range(self.shape[1] // width):
-                origin = self.origin[0] + i * self.pitch, self.origin[1] + j * width
-                part = slice(i * rows, (i + 1) * rows), slice(j * columns, (j + 1) * columns)
-                yield Patch(self.arrangement, origin, (STRIP, width), part)
+        return slice(strip * rows, (strip + 1) * rows), slice(step * columns, (step + 1) * columns)

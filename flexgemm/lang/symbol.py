@@ -1,21 +1,27 @@
 """Symbols: the whole arrays that a user's function is called with, so that it writes down a formula."""
 
-from collections.abc import Sequence
+import functools
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from . import dtypes
-from .arguments import Long, Size, Slot
+from .arguments import WORKSPACE, Long, Size, Slot
 from .builder import TraceError
-from .dtypes import FLOATS, INTEGERS, DType, boolean, i64
+from .dtypes import FLOATS, INTEGERS, DType, boolean, i32, i64, u64
 from .formula import Formula, Node, needed
 from .functions import Weak, signature
+from .indexing import gathered, sliced
+from .reductions import FUNCTIONS, Derived
+from .shared import round_up
 from .tensor import Tensor
 from .traced import Traced
 
-MAX_NODES = 2000
+MAX_NODES = 8000
+_COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 
 
 class Graph:
@@ -24,7 +30,15 @@ class Graph:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.arguments: list[Any] = []
+        self.derived: list[Derived] = []
+        self.workspace_bytes = 0
         self._numbers: dict[Node, int] = {}
+
+    def scratch(self, dtype: DType, shape: Sequence[int]) -> Tensor:
+        """A new array in the workspace."""
+        tensor = Tensor.of(WORKSPACE + self.workspace_bytes, dtype, shape)
+        self.workspace_bytes += round_up(math.prod(shape) * dtype.itemsize or 1, 256)
+        return tensor
 
     def add(self, node: Node) -> int:
         if node not in self._numbers:
@@ -72,16 +86,28 @@ class Graph:
         dtype = dtypes.supported(np.asarray(x).dtype, "a constant")
         return Symbol(self, self.constant(x, dtype), (), weak=type(x) is int or dtype in FLOATS)
 
-    def substitute(self, root: int, coordinates: dict[int, int]) -> int:
-        """The node that `root` becomes with these nodes in place of its coordinates, by axis."""
+    def rewrite(self, root: int, change: Callable[[Node], Node]) -> int:
+        """The node that `root` becomes when each node under it is changed."""
         new: dict[int, int] = {}
         for number in needed(self.nodes, [root]):
-            node = self.nodes[number]
-            if node.op == "coordinate":
-                new[number] = coordinates.get(node.detail, number)
-            else:
-                new[number] = self.add(node._replace(args=tuple(new[arg] for arg in node.args)))
+            node = self.nodes[number]._replace(args=tuple(new[arg] for arg in self.nodes[number].args))
+            new[number] = self.add(change(node))
         return new[root]
+
+    def nodes_in(self, *symbols: "Symbol") -> list[Node]:
+        return [self.nodes[number] for number in needed(self.nodes, (symbol.node for symbol in symbols))]
+
+    def uses_accumulator(self, *symbols: "Symbol") -> bool:
+        return any(node.op == "accumulator" for node in self.nodes_in(*symbols))
+
+    def derived_in(self, *symbols: "Symbol") -> set[Derived]:
+        """The arrays in the workspace that these symbols read."""
+        read = (
+            [self.arguments[node.detail] for node in self.nodes_in(*symbols) if node.op == "read"]
+            if self.derived
+            else []
+        )
+        return {derived for derived in self.derived if derived.tensor in read}
 
     def formula(self, *outputs: "Symbol") -> Formula:
         """The part of the graph that `outputs` need."""
@@ -101,14 +127,15 @@ class Graph:
 class Symbol(Traced):
     """An array, known by the formula for its element at any coordinates. Indexing substitutes into that formula."""
 
-    __slots__ = ("_shape", "final", "graph", "node", "weak")
+    __slots__ = ("_shape", "final", "graph", "node", "viewed", "weak")
 
     def __init__(
         self, graph: Graph, node: int, shape: Sequence[int], *, weak: bool = False, final: bool = False
     ) -> None:
         self.graph, self.node, self._shape = graph, node, tuple(shape)
-        self.weak = weak  # a scalar that widens nothing
+        self.weak = weak  # it comes from scalars, and so widens no float
         self.final = final  # its type was chosen by `astype`
+        self.viewed = False  # in NumPy it would share its memory with another array
 
     @property
     def dtype(self) -> DType:
@@ -124,15 +151,29 @@ class Symbol(Traced):
     def __len__(self) -> int:
         return self.shape[0]
 
+    def _call(self, name: str, operands: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        return FUNCTIONS[name](*operands, **options) if name in FUNCTIONS else super()._call(name, operands, options)
+
     def __getattr__(self, name: str) -> Any:
+        if name in FUNCTIONS and hasattr(np.ndarray, name):
+            return functools.partial(FUNCTIONS[name], self)
         if not name.startswith("_") and hasattr(np.ndarray, name):
             raise TraceError(f"`.{name}` cannot be traced; use arithmetic, comparisons, np.where and ufuncs")
         raise AttributeError(name)
 
     # Arithmetic
 
-    def astype(self, dtype: DTypeLike) -> "Symbol":
+    def copy(self) -> "Symbol":
+        return Symbol(self.graph, self.node, self.shape, weak=self.weak, final=self.final)
+
+    def astype(self, dtype: DTypeLike, copy: bool = True) -> "Symbol":
         return Symbol(self.graph, self._as(dtypes.supported(dtype, "astype's argument")), self.shape, final=True)
+
+    def converted(self, dtype: DType) -> "Symbol":
+        return Symbol(self.graph, self._as(dtype), self.shape)
+
+    def constant(self, value: Any) -> "Symbol":
+        return self.graph.symbol(value)
 
     def _as(self, dtype: DType) -> int:
         node = self.graph.nodes[self.node]
@@ -141,8 +182,19 @@ class Symbol(Traced):
             return self.graph.constant(int(value) if self.weak and node.dtype in INTEGERS else value, dtype)
         return self.node if dtype == node.dtype else self.graph.add(Node("cast", dtype, (self.node,)))
 
-    def _type(self) -> DType | Weak:
-        return (float if self.dtype in FLOATS else int) if self.weak else self.dtype
+    def _type(self, function: str, others: Sequence["Symbol"]) -> DType | Weak:
+        """NumPy refuses an int that does not fit its partner. One whose value is not known yet widens it instead."""
+        if not self.weak or self.dtype in FLOATS:
+            return float if self.weak else self.dtype
+        if any(other.dtype in FLOATS or other.dtype == u64 for other in others):
+            return int
+        if function in _COMPARISONS:
+            return self.dtype if all(other.dtype != i32 for other in others) or not self._fits(i32) else int
+        return int if self.graph.nodes[self.node].op == "constant" else self.dtype
+
+    def _fits(self, dtype: DType) -> bool:
+        node = self.graph.nodes[self.node]
+        return node.op == "constant" and abs(int(np.frombuffer(node.detail, node.dtype)[0])) <= np.iinfo(dtype).max
 
     def apply(self, function: str, *operands: Any) -> "Symbol":
         symbols = [self.graph.symbol(x) for x in operands]
@@ -153,21 +205,53 @@ class Symbol(Traced):
             raise ValueError(f"operands of {function} with shapes {shapes} do not broadcast") from None
         symbols = [x.broadcast_to(shape) for x in symbols]
         condition = [symbols.pop(0)._as(boolean)] if function == "where" else []
-        taken, given = signature(function, *(x._type() for x in symbols))
+        taken, given = signature(function, *(x._type(function, symbols) for x in symbols))
         node = self.graph.add(Node(function, given, (*condition, *(x._as(taken) for x in symbols))))
         return Symbol(self.graph, node, shape, weak=given != boolean and all(x.weak for x in symbols))
 
-    def constant(self, value: Any) -> "Symbol":
-        return self.graph.symbol(value)
-
     def updated(self, result: "Symbol") -> "Symbol":
-        return Symbol(self.graph, result._as(self.dtype), result.shape)
+        if self.weak and not self.shape:  # a Python number, which is never changed in place
+            return result
+        if self.viewed:
+            raise TraceError(
+                "an array that has views, or is one, cannot be changed in place; write x = x * y, not x *= y"
+            )
+        if dtypes.kind(result.dtype) > dtypes.kind(self.dtype):
+            raise TypeError(f"a {result.dtype} result cannot be stored in place in an array of {self.dtype}")
+        self.node, self.final = result.broadcast_to(self.shape)._as(self.dtype), False
+        return self
+
+    def __setitem__(self, mask: Any, value: Any) -> None:
+        if not (isinstance(mask, Symbol) and mask.dtype == boolean and np.ndim(value) == 0):
+            raise TraceError("only `x[mask] = scalar` can be traced; use np.where for any other assignment")
+        self.updated(self.apply("where", mask, value, self))
 
     # Indexing
 
+    def rewritten(self, change: Callable[[Node], Node]) -> "Symbol":
+        return Symbol(self.graph, self.graph.rewrite(self.node, change), self.shape)
+
     def _at(self, coordinates: dict[int, int], shape: Sequence[int]) -> "Symbol":
-        node = self.graph.substitute(self.node, coordinates) if coordinates else self.node
+        """With these nodes in place of its coordinates, by axis."""
+
+        def substituted(node: Node) -> Node:
+            return (
+                self.graph.nodes[coordinates[node.detail]]
+                if node.op == "coordinate" and node.detail in coordinates
+                else node
+            )
+
+        node = self.graph.rewrite(self.node, substituted) if coordinates else self.node
         return Symbol(self.graph, node, shape, weak=self.weak, final=self.final)
+
+    def _view(self, coordinates: dict[int, int], shape: Sequence[int]) -> "Symbol":
+        view = self._at(coordinates, shape)
+        self.viewed = view.viewed = True
+        return view
+
+    def at(self, index: Sequence["Symbol"], shape: Sequence[int]) -> "Symbol":
+        """Its elements at an index that is known to be in range."""
+        return self._at({axis: item.broadcast_to(shape)._as(i64) for axis, item in enumerate(index, -self.ndim)}, shape)
 
     def broadcast_to(self, shape: Sequence[int]) -> "Symbol":
         if np.broadcast_shapes(self.shape, shape) != tuple(shape):
@@ -175,10 +259,10 @@ class Symbol(Traced):
         stretched = [axis for axis in range(-self.ndim, 0) if self.shape[axis] != shape[axis]]
         return self._at({axis: self.graph.constant(0, i64) for axis in stretched}, shape)
 
-    def transpose(self, *axes: int) -> "Symbol":
-        order = [axis % self.ndim for axis in axes] or list(range(self.ndim))[::-1]
+    def transpose(self, *axes: Any) -> "Symbol":
+        order = [axis % self.ndim for axis in np.ravel(axes).tolist()] or list(range(self.ndim))[::-1]
         moved = {old - self.ndim: self.graph.coordinate(new - self.ndim) for new, old in enumerate(order)}
-        return self._at(moved, [self.shape[axis] for axis in order])
+        return self._view(moved, [self.shape[axis] for axis in order])
 
     @property
     def T(self) -> "Symbol":
@@ -192,36 +276,13 @@ class Symbol(Traced):
         """Slices, `None` and `...`; or one integer, traced or not, for every axis."""
         key = key if isinstance(key, tuple) else (key,)
         if not any(isinstance(item, Symbol) for item in key):
-            return self._sliced(key)
+            return self._view(*sliced(self, key))
         if len(key) != self.ndim or any(item is None or item is ... or isinstance(item, slice) for item in key):
             raise TraceError(f"a traced index needs an integer for each axis of this array of shape {self.shape}")
         index = [self.graph.symbol(item) for item in key]
         if any(item.dtype not in INTEGERS for item in index):
             raise TraceError(f"indices must be integers, not {', '.join(str(item.dtype) for item in index)}")
-        shape = np.broadcast_shapes(*(item.shape for item in index))
-        return self._at({axis: item.broadcast_to(shape)._as(i64) for axis, item in enumerate(index, -self.ndim)}, shape)
-
-    def _sliced(self, key: tuple[Any, ...]) -> "Symbol":
-        if not all(item is None or item is ... or isinstance(item, int | np.integer | slice) for item in key):
-            raise TraceError("a traced array cannot be indexed by a list or a NumPy array; pass it as an operand")
-        key = key if ... in key else (*key, ...)
-        shape = np.broadcast_to(0, self.shape)[key].shape  # NumPy checks the key
-        at, skipped = key.index(...), self.ndim - sum(item is not None for item in key) + 1
-        old, new = iter(range(-self.ndim, 0)), iter(range(-len(shape), 0))
-        coordinates: dict[int, int] = {}
-        for item in (*key[:at], *[slice(None)] * skipped, *key[at + 1 :]):
-            if item is None:
-                next(new)
-                continue
-            axis = next(old)
-            picked = range(self.shape[axis])[item]
-            if isinstance(picked, int):
-                coordinates[axis] = self.graph.constant(picked, i64)
-                continue
-            position = Symbol(self.graph, self.graph.coordinate(next(new)), ())
-            position = position if picked.step == 1 else position * picked.step
-            coordinates[axis] = (position + Long(picked.start) if picked.start else position).node
-        return self._at(coordinates, shape)
+        return gathered(self, index)
 
 
 def indices(x: Any) -> tuple[Any, ...]:

@@ -51,6 +51,14 @@ class Tensor:
     def ndim(self) -> int:
         return len(self.shape)
 
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def T(self) -> "Tensor":
+        return attrs.evolve(self, shape=self.shape[::-1], strides=self.strides[::-1])
+
     def __len__(self) -> int:
         return int(self.shape[0])
 

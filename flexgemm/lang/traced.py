@@ -1,5 +1,6 @@
 """NumPy's protocols for traced values, so that `np.maximum(x + 1, 0)` records itself."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -12,26 +13,34 @@ from .dtypes import FLOATS, DType
 from .functions import MEANINGS
 
 
-def _clip(x: Any, low: Any = None, high: Any = None, *, min: Any = None, max: Any = None) -> Any:
-    low, high = (min if low is None else low), (max if high is None else high)
+def _clip(x: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None, out: Any = None) -> Any:
+    low, high = (min if a_min is None else a_min), (max if a_max is None else a_max)
     x = x if low is None else np.maximum(x, low)
-    return x if high is None else np.minimum(x, high)
+    x = x if high is None else np.minimum(x, high)
+    return x if out is None else out.updated(x)
+
+
+def _round(x: Any, decimals: int = 0) -> Any:
+    if x.dtype not in FLOATS and decimals >= 0:
+        return x
+    return (np.rint(x * 10.0**decimals) / 10.0**decimals if decimals else np.rint(x)).converted(x.dtype)
 
 
 def _full_like(x: Any, value: Any, dtype: DTypeLike | None = None) -> Any:
-    return x.constant(value).astype(dtype or x.dtype).broadcast_to(x.shape)
+    full = x.constant(value).broadcast_to(x.shape)
+    return full.converted(x.dtype) if dtype is None else full.astype(dtype)
 
 
 # Functions that are short formulas in the others, by NumPy's or SciPy's name.
 DERIVED: dict[str, Callable[..., Any]] = {
     "square": lambda x: x * x,
-    "reciprocal": lambda x: (1 / x).astype(x.dtype),
+    "reciprocal": lambda x: (1 / x).converted(x.dtype),
     "fabs": lambda x: abs(x * 1.0),
     "conjugate": lambda x: x,
     "expit": lambda x: 1 / (1 + np.exp(-1.0 * x)),
-    "round": lambda x: np.rint(x) if x.dtype in FLOATS else x,
+    "round": _round,
     "clip": _clip,
-    "astype": lambda x, dtype: x.astype(dtype),
+    "astype": lambda x, dtype, copy=True: x.astype(dtype),
     "full_like": _full_like,
     "zeros_like": lambda x, dtype=None: _full_like(x, 0, dtype),
     "ones_like": lambda x, dtype=None: _full_like(x, 1, dtype),
@@ -61,6 +70,10 @@ class Traced(NDArrayOperatorsMixin):
     def astype(self, dtype: DTypeLike) -> Any:
         raise NotImplementedError
 
+    def converted(self, dtype: DType) -> Any:
+        """`astype`, where that is a detail of some function and not the user's choice."""
+        return self.astype(dtype)
+
     def constant(self, value: Any) -> Any:
         """`value` as a traced value of the same trace as this one."""
         raise NotImplementedError
@@ -73,13 +86,20 @@ class Traced(NDArrayOperatorsMixin):
     def ndim(self) -> int:
         return len(self.shape)
 
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def round(self, decimals: int = 0) -> Any:
+        return _round(self, decimals)
+
     def clip(self, min: Any = None, max: Any = None) -> Any:
         return _clip(self, min, max)
 
     def _call(self, name: str, operands: tuple[Any, ...], options: dict[str, Any]) -> Any:
         if name in DERIVED:
             return DERIVED[name](*operands, **options)
-        if name not in MEANINGS or options:
+        if name not in MEANINGS or options or (name == "where" and len(operands) != 3):
             given = f" with {', '.join(options)}=" if options else ""
             raise TraceError(f"{name}{given} cannot be traced; use arithmetic, comparisons, np.where and ufuncs")
         exponent = operands[-1] if name == "power" else None

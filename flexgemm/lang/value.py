@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 
 from . import builder, dtypes, ir
 from .builder import TraceError
-from .dtypes import NARROW_FLOATS, DType, boolean, f32, f64, i32, i64, unsigned
+from .dtypes import FLOATS, INTEGERS, NARROW_FLOATS, DType, boolean, f16, f32, f64, i32, i64, unsigned
 from .functions import Weak, promote, signature
 from .traced import Traced
 
@@ -87,6 +87,11 @@ class Value(Traced):
             return self
         if self.dtype in NARROW_FLOATS:
             return convert.widen(self).astype(dtype)
+        if (self.dtype, dtype) == (f64, f16):
+            half: Value = convert.narrow_f64(self)
+            return half
+        if self.dtype in FLOATS and dtype in INTEGERS and dtype.itemsize < 4:  # so that it wraps, as it does in NumPy
+            return self.astype(i32).astype(dtype)
         if dtype in NARROW_FLOATS:
             return convert.narrow(self.astype(f32), dtype)
         return _emit("cast", dtype, operand(self))

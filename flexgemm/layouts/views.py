@@ -16,6 +16,8 @@ class Transposed(Layout):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        if len(self.matrix.shape) < 2:
+            raise ValueError(f"Transposed needs a matrix, not an array of shape {self.matrix.shape}")
         *batch, rows, columns = self.matrix.shape
         return (*batch, columns, rows)
 

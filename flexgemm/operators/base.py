@@ -1,7 +1,7 @@
 """The operator contract. An operator is the mathematics; a core is the hardware that it runs on."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar, Protocol
+from typing import Any, Protocol
 
 import attrs
 import numpy as np
@@ -53,7 +53,7 @@ class Stage:
     """One step along K, in shared memory. Each plane is a tile of (rows of A, or columns of B) x K; padding is zero."""
 
     a: dict[str, Tile]
-    b: dict[str, Tile]
+    b: dict[Any, Tile]
     depth: Any  # how much of the tiles' K is inside the problem
     release: Callable[[], None]  # call it to let the stage be refilled before `step` ends; it waits for its products
 
@@ -68,7 +68,10 @@ class Operator(Component):
 
     __slots__ = ()
 
-    accumulators: ClassVar[int] = 1  # how many arrays the size of the block's tile `start` keeps in registers
+    @property
+    def accumulators(self) -> int:
+        """How many arrays the size of the block's tile `start` keeps in registers."""
+        return 1
 
     def types(self, a: DType, b: DType) -> Types:
         """NumPy's promotion, except that 8-bit integers give int32 and fp8 gives float32."""
@@ -95,10 +98,9 @@ class Operator(Component):
     def step(self, state: Any, stage: Stage) -> None:
         state.add_product(stage.a["value"], stage.b["value"])
 
-    def finish(self, state: Any) -> Value:
+    def finish(self, state: Any) -> Any:
         """This thread's share of the result, which the epilogue sees as `acc`."""
-        result: Value = state.read()
-        return result
+        return state.read()
 
     def reference(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         """The same result in NumPy, for batches of matrices: of float64, or of the accumulator's integer type."""

@@ -1,6 +1,5 @@
 """Results that share memory with inputs. The plan is the same; an input that would be overwritten is copied first."""
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
@@ -10,9 +9,10 @@ import attrs
 import numpy as np
 
 from ..lang import Tensor
+from ..lang.arguments import WORKSPACE
 from ..lang.formula import Formula
 from ..lang.tensor import span
-from .problem import Problem
+from .problem import Fold, Job, Problem
 
 
 def _phantom(tensor: Tensor, address: int) -> np.ndarray:
@@ -36,7 +36,7 @@ def overlaps_itself(tensor: Tensor) -> bool:
 
 
 class Hazard:
-    """An array that is written, and another that is used in the same launch.
+    """An array that is written, and another that is used in the same call.
 
     `in_step`: at the same address, each element of the other is read just before it is overwritten, and never after.
     """
@@ -66,17 +66,21 @@ def _pattern(view: Tensor | None) -> object:
     return view.pointer.offset, view.dtype.itemsize, [s for n, s in zip(view.shape, view.strides, strict=True) if n > 1]
 
 
-def written_tensors(problem: Problem) -> list[Tensor]:
-    formulas = (result.formula for result in problem.results)
-    return [formula.arguments[formula.nodes[formula.outputs[0]].detail] for formula in formulas]
+def hazards(job: Job, written: Sequence[Tensor]) -> list[Hazard]:
+    """Each array that is written, against each read of an input."""
+    found = []
+    alone = job.steps[0] if len(job.steps) == 1 else None
+    for formula in (formula for step in job.steps for formula in step.formulas):
+        for other, read in _reads(formula):
+            if other not in written and other.pointer.index != WORKSPACE.index:
+                in_step = alone is not None and formula is alone.formulas[0]
+                pattern = _pattern(read.view(alone.shape)) if alone and in_step else object()
+                found += [Hazard(tensor, other, pattern in _store_patterns(alone, tensor)) for tensor in written]
+    return found
 
 
-def hazards(problem: Problem) -> tuple[list[Hazard], list[Hazard]]:
-    """The results against the inputs, and the results against each other."""
-    written, inputs = written_tensors(problem), []
-    for result, tensor in zip(problem.results, written, strict=True):
-        for formula in (problem.a.formula, problem.b.formula, *(result.formula for result in problem.results)):
-            inputs += [Hazard(tensor, other) for other, _ in _reads(formula) if other not in written]
-        for other, read in _reads(problem.epilogue):
-            inputs.append(Hazard(tensor, other, _pattern(read.view(result.shape)) == _pattern(result.views[0])))
-    return inputs, [Hazard(*pair) for pair in itertools.combinations(written, 2)]
+def _store_patterns(step: Problem | Fold | None, tensor: Tensor) -> list[object]:
+    if step is None or (isinstance(step, Fold) and step.monoid):
+        return []
+    places = [step.place] if isinstance(step, Fold) else [result.formula for result in step.results]
+    return [_pattern(place.view(step.shape)) for place in places if tensor in place.arguments]

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 
 import attrs
 
@@ -57,6 +58,9 @@ def candidates(cores: tuple[str, ...], itemsize: int, wanted: Schedule) -> tuple
                 swap=swap, pack=pack,
             )  # fmt: skip
             schedule = attrs.evolve(schedule, **given)
+            if wanted.tile and not wanted.warps:
+                shares = zip(schedule.warps, wanted.tile, strict=False)
+                schedule = attrs.evolve(schedule, warps=[math.gcd(warps, size // 16) for warps, size in shares])
             band = wanted.band or max(1, BAND_ELEMENTS // schedule.tile[band_axis(schedule)])
             found.append(attrs.evolve(schedule, band=band))
     return tuple(dict.fromkeys(found))

@@ -10,6 +10,7 @@ from ..backends import Target
 from ..kernels.routes_in import vector_bytes
 from ..kernels.schedule import Schedule
 from ..lang import Tensor, ceil_div, round_up
+from .legality import accumulator_registers, register_limit
 from .problem import Matrix, Problem
 
 LINE = 128  # bytes; loads are counted in lines
@@ -21,6 +22,8 @@ SM_LINE, L2_LINE = 1.08e-3, 1.77e-3  # a line through one SM's port, and through
 MISALIGNED_SM, MISALIGNED_L2 = 1.59, {16: 1.59, 32: 1.24, 64: 1.24}  # rows that straddle lines, by their alignment
 MULTICAST = 0.6  # of the cost of loading a tile alone
 EPILOGUE, TRANSPOSED_EPILOGUE = 3.7e-5, 1.37  # for each element of a tile
+INSTRUCTION, OPERAND, FOLD, FOLD_DOWN = 6e-6, 6e-5, 4e-5, 1.5e-4  # further, for each of these that an element has
+SPILLS = 2
 LAUNCH, CLUSTER_LAUNCH, FILL_LINE = 1.0, 0.03, 4e-3
 PACK_LAUNCH, GATHER_STEP, GATHER_ELEMENT = 6.0, 0.6, 1e-4  # a second launch costs the host more than the GPU
 MEMORY_BYTE = 1 / 2.9e6
@@ -43,6 +46,24 @@ class Model:
         self.alignment = {x: min(_alignment(view, x.inner) for view in x.views) for x in (problem.a, problem.b)}
         self.sizes = {x: sum(dtype.itemsize for dtype in x.dtypes) for x in (problem.a, problem.b, *problem.results)}
         self.memory = {x: math.prod(x.distinct_shape) * size * MEMORY_BYTE for x, size in self.sizes.items()}
+        arrays = [x for x in problem.epilogue.arguments if isinstance(x, Tensor)]
+        self.full_operands = sum(x.ndim > 1 and min(x.shape[-2:]) > 1 for x in arrays)
+        self.epilogue = [self._epilogue(swap) for swap in (False, True)]
+        self.is_plain = not arrays and not problem.reductions and problem.epilogue.weight < 8
+        self.is_plain &= [self.sizes[x] for x in problem.results] in ([1], [2])
+
+    def _epilogue(self, swap: bool) -> float:
+        """The time for one element of a tile."""
+        problem = self.problem
+        stores = sum(EPILOGUE * (1 if result.inner ^ swap else TRANSPOSED_EPILOGUE) for result in problem.results)
+        folds = sum(FOLD if x.shape[-1 - swap] != problem.shape[-1 - swap] else FOLD_DOWN for x in problem.reductions)
+        return stores + folds + max(0, problem.epilogue.weight - 1) * INSTRUCTION + self.full_operands * OPERAND
+
+    def _spare_registers(self, schedule: Schedule) -> int:
+        """What a thread needs beside its accumulators, if it is not to spill."""
+        return (
+            140 if schedule.core == "scalar" and self.problem.accumulator.itemsize == 8 else 40 if self.is_plain else 80
+        )
 
     def time(self, schedule: Schedule) -> float:
         problem, (rows, columns, depth), (down, across) = self.problem, schedule.tile, schedule.cluster
@@ -65,16 +86,18 @@ class Model:
             shared += count * L2_LINE * MISALIGNED_L2.get(alignment, 1) * tiles / waves / self.target.sms
 
         size = rows * columns / 128 if schedule.core == "wgmma" else 2 / (1 / rows + 1 / columns)
-        terms = rows * columns * depth * len(sides[0].dtypes) * problem.accumulator.itemsize / 4
+        terms = rows * columns * depth * max(len(x.dtypes) for x in sides) * problem.accumulator.itemsize / 4
         arithmetic = terms * TERM[schedule.core] * (1 + SMALL[schedule.core] * max(0, 1 / size - 1 / 192))
         step = _soft_max(arithmetic, port, shared, STEP_FLOOR, power=12)
         step *= 1 - IDLE_SPEEDUP * max(0, 1 - tiles / self.target.sms)
         main = ceil_div(problem.k, depth) * (step + gather)
-        epilogue = rows * columns * EPILOGUE * (1 if problem.results[0].inner ^ schedule.swap else TRANSPOSED_EPILOGUE)
-        if schedule.pingpong:  # only the last epilogue shows, but half as many warps run it
+        epilogue = rows * columns * problem.operator.accumulators * self.epilogue[schedule.swap]
+        if schedule.pingpong:  # half as many warps run each epilogue, but under the other team's products
             running = main + 1.5 * epilogue + (waves - 1) * max(main, epilogue)
         else:
             running = waves * (main + epilogue)
+        if register_limit(schedule) - accumulator_registers(problem, schedule) < self._spare_registers(schedule):
+            running *= SPILLS
         start = LAUNCH + lines * FILL_LINE + CLUSTER_LAUNCH * (down * across > 1)
         return before + _soft_max(start + running, 2 + sum(self.memory.values()), power=4)
 

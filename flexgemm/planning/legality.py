@@ -7,8 +7,8 @@ from ..kernels.schedule import Schedule
 from ..kernels.specialised import REGISTER_FILE, registers
 from ..kernels.stages import stage_bytes
 from ..lang.isa.threads import WARP
-from .lowering import output, tile_layouts
 from .problem import Problem
+from .routing import output, tile_layouts
 
 SPARE_REGISTERS = 32  # a thread needs at least these beside its accumulators
 

@@ -1,131 +1,32 @@
-"""Lowering: a problem and a complete schedule become routes, a workspace and a list of launches."""
+"""Lowering: a job's steps become schedules, a workspace and a list of launches."""
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
 
 from ..backends import Target
+from ..kernels.folding import Folding, fold
 from ..kernels.multistage import multistage
 from ..kernels.order import Banded
 from ..kernels.packing import Packing, pack
-from ..kernels.routes_in import AsyncIn, Gathered, RouteIn, TmaIn, vector_bytes
-from ..kernels.routes_out import Output, PredicatedOut, TmaOut
+from ..kernels.routes_in import AsyncIn, Gathered, TmaIn
+from ..kernels.routes_out import Partials, PredicatedOut, TmaOut
 from ..kernels.schedule import Schedule
 from ..kernels.specialised import specialised
 from ..kernels.stages import Factor, Recipe
-from ..lang import Launch, Size, Slot, Tensor, TileLayout, launch, round_up
+from ..lang import Launch, Size, Tensor, ceil_div, launch, round_up
+from ..lang.dtypes import FP8
 from ..lang.fragment import STRIP
+from ..lang.symbol import Graph
 from ..lang.tensor import row_major
-from .problem import Matrix, Problem
+from ..memo import memoised
+from .choosing import choose
+from .problem import Fold, Job, Matrix, Problem, Reduction
+from .routing import direct_route, output, tile_layouts
 
-MAX_COUNT = 2**31 - 2**16  # of tiles, and of packed vectors
-
-
-@attrs.frozen
-class Lowered:
-    launches: tuple[Launch, ...]
-    workspace_bytes: int
-    routes: dict[str, str]  # for `explain`
-
-
-def tile_layouts(problem: Problem, schedule: Schedule, side: int) -> list[TileLayout]:
-    """Tiles keep their operand's contiguous axis, so nothing is ever transposed on its way in."""
-    matrix = problem.sides(schedule.swap)[side]
-    return [TileLayout(dtype, (schedule.tile[side], schedule.tile[2]), matrix.inner) for dtype in matrix.dtypes]
-
-
-def direct_route(view: Tensor | None, layout: TileLayout, schedule: Schedule, side: int) -> RouteIn | None:
-    if view is None or 0 in view.shape:
-        return None
-    if schedule.loop == "multistage":
-        return AsyncIn.of(view, layout)
-    return TmaIn.of(view, layout, schedule.cluster[1 - side], schedule.cluster[0] if side == 0 else 1)
-
-
-def _route_out(result: Matrix, shape: tuple[int, int], schedule: Schedule) -> TmaOut | PredicatedOut:
-    (view,), (dtype,) = result.views, result.dtypes
-    layout = TileLayout(dtype, shape, result.inner ^ schedule.swap)
-    if view is None:
-        return PredicatedOut(layout, result.formula, 1, schedule.swap)
-    whole = vector_bytes(view, result.inner) == 16 and result.shape[result.inner - 2] * dtype.itemsize % 16 == 0
-    tma = whole and schedule.loop == "specialised" and TmaOut.of(view.mT if schedule.swap else view, layout)
-    return tma or PredicatedOut(
-        layout, view.generalised(result.inner), 16 // dtype.itemsize if whole else 1, schedule.swap
-    )
-
-
-def output(problem: Problem, schedule: Schedule, target: Target) -> Output:
-    """Patches are 128 bytes wide, where that divides a warp's columns."""
-    size = max(result.dtypes[0].itemsize for result in problem.results)
-    width = math.gcd(schedule.tile[1] // schedule.warps[1], max(128 // size, 32 * (schedule.core == "scalar")))
-    routes = tuple(_route_out(result, (STRIP, width), schedule) for result in problem.results)
-    return Output(problem.epilogue, routes, schedule.swap, target.has_tma)
-
-
-class _Workspace:
-    def __init__(self, slot: int) -> None:
-        self.slot, self.bytes = Slot(slot), 0
-        self.packings: list[Packing] = []
-
-    def pack(self, matrix: Matrix) -> list[Tensor]:
-        """Make room for a matrix's planes, and give the arrays that they will be."""
-        *batch, rows, depth = (max(extent, 1) for extent in matrix.distinct_shape)
-        inner, outer = (depth, rows) if matrix.inner else (rows, depth)
-        line = 128 // min(dtype.itemsize for dtype in matrix.dtypes)  # rows that start on cache lines load fastest
-        stored = (*batch, outer, round_up(inner, line if inner > 4 * line else line // 8))
-        planes, views = [], []
-        for dtype in matrix.dtypes:
-            plane = Tensor.of(self.slot + self.bytes, dtype, stored)
-            planes.append(plane if matrix.inner else plane.mT)
-            strides = [0 if extent == 1 else stride for extent, stride in zip(batch, row_major(stored), strict=False)]
-            views.append(
-                Tensor.of(plane.pointer, dtype, [max(n, 1) for n in matrix.shape], (*strides, *planes[-1].strides[-2:]))
-            )
-            self.bytes += round_up(math.prod(stored) * dtype.itemsize, 256)
-        if 0 not in matrix.shape:
-            self.packings.append(Packing.of(matrix.formula, tuple(planes), matrix.inner))
-        return views
-
-
-def lower(problem: Problem, schedule: Schedule, target: Target) -> Lowered:
-    if problem.is_empty:
-        return Lowered((), 0, {})
-    workspace, factors, told = _Workspace(problem.workspace_slot), [], {}
-    for side, matrix in enumerate(problem.sides(schedule.swap)):
-        layouts = tile_layouts(problem, schedule, side)
-        routes = [
-            direct_route(view, layout, schedule, side) for view, layout in zip(matrix.views, layouts, strict=True)
-        ]
-        packed = not all(routes) and schedule.pack
-        if packed:
-            views = workspace.pack(matrix)
-            routes = [direct_route(view, layout, schedule, side) for view, layout in zip(views, layouts, strict=True)]
-        routes = [
-            route or Gathered(layout, matrix.formula.only(plane), *map(Size, matrix.shape[-2:]))
-            for plane, (route, layout) in enumerate(zip(routes, layouts, strict=True))
-        ]
-        factors.append(Factor(problem.planes[side ^ schedule.swap], tuple(routes)))
-        told["AB"[side ^ schedule.swap]] = "packed, then " * packed + _names(routes)
-    results = output(problem, schedule, target)
-    told["D"] = _names(results.routes)
-
-    m, n = (matrix.shape[-2] for matrix in problem.sides(schedule.swap))
-    order = Banded.over(problem.batch, m, n, problem.k, schedule)
-    if max([order.total, *(math.prod(packing.grid) for packing in workspace.packings)]) > MAX_COUNT:
-        raise ValueError(f"this product has more than {MAX_COUNT} tiles, or 16-byte vectors to pack; split its batch")
-    if schedule.loop == "specialised":
-        loop, blocks = specialised, min(order.total, target.sms // schedule.cluster_blocks) * schedule.cluster_blocks
-    else:
-        loop, blocks = multistage, order.total
-    # Whatever reaches the kernel by other ways is left out of its identity.
-    recipe = Recipe(attrs.evolve(schedule, band=1, pack=True), problem.operator, problem.accumulator, problem.identity)
-    launches = [launch(loop, int(blocks), recipe, order, *factors, results)]
-    if packings := tuple(workspace.packings):
-        launches.insert(0, launch(pack, sum(packing.blocks for packing in packings), packings, target.has_tma))
-    return Lowered(tuple(launches), workspace.bytes, dict(sorted(told.items())))
-
-
+MAX_COUNT = 2**30  # of the tiles, vectors or terms that one kernel counts through
 _ROUTE_NAMES = {
     TmaIn: "TMA",
     AsyncIn: "cp.async",
@@ -135,5 +36,129 @@ _ROUTE_NAMES = {
 }
 
 
-def _names(routes: Any) -> str:
+@attrs.frozen
+class Pass:
+    problem: Problem
+    schedule: Schedule
+    routes: dict[str, str]  # in words, for `explain`
+    launch: int  # its place in the list
+
+
+@attrs.frozen
+class Lowered:
+    launches: tuple[Launch, ...]
+    workspace_bytes: int
+    passes: tuple[Pass, ...]
+
+
+@memoised
+def lower(job: Job, target: Target, wanted: Schedule) -> Lowered:
+    nodes = (node for step in job.steps for formula in step.formulas for node in formula.nodes)
+    if target.capability < 89 and any(node.dtype in FP8 and node.op not in ("read", "constant") for node in nodes):
+        raise ValueError(f"rounding to fp8, as out_dtype or with astype, needs sm_89 or later, not {target.arch}")
+    lowering = _Lowering(target, job.workspace_bytes)
+    for step in job.steps:
+        if isinstance(step, Fold):
+            lowering.fold(step)
+        else:
+            lowering.product(step, choose(step, target, wanted))
+    return Lowered(tuple(lowering.launches), lowering.graph.workspace_bytes, tuple(lowering.passes))
+
+
+class _Lowering:
+    def __init__(self, target: Target, workspace_bytes: int) -> None:
+        self.target, self.graph = target, Graph()
+        self.graph.workspace_bytes = workspace_bytes
+        self.launches: list[Launch] = []
+        self.passes: list[Pass] = []
+        self.packed: dict[Matrix, list[Tensor]] = {}
+
+    def launch(self, function: Callable[..., None], blocks: int, count: int, *arguments: Any) -> None:
+        if count > MAX_COUNT:
+            raise ValueError(f"the {function.__name__} kernel would have over {MAX_COUNT:,} items; split the batch")
+        if blocks:
+            self.launches.append(launch(function, int(blocks), *arguments))
+
+    def fold(self, step: Fold) -> None:
+        job = Folding.of(step.terms, step.monoid, step.place, step.shape, step.into)
+        self.launch(fold, job.blocks, max(job.results, job.count), job, self.target.has_tma)
+
+    def product(self, problem: Problem, schedule: Schedule) -> None:
+        results = output(problem, schedule, self.target)
+        partials = [self._partials(reduction, problem, schedule, results.width) for reduction in problem.reductions]
+        if 0 not in problem.shape:
+            packings: list[Packing] = []
+            factors, routes = zip(*(self._factor(problem, schedule, side, packings) for side in (0, 1)), strict=True)
+            vectors, blocks = (sum(math.prod(job.grid) for job in packings), sum(job.blocks for job in packings))
+            self.launch(pack, blocks, vectors, tuple(packings), self.target.has_tma)
+            names = dict(zip("AB", routes[:: -1 if schedule.swap else 1], strict=True))
+            names["D"] = ", ".join(filter(None, [_names(results.routes), "partial reductions" * bool(partials)]))
+            self.passes.append(Pass(problem, schedule, names, len(self.launches)))
+            self._main_loop(problem, schedule, factors, attrs.evolve(results, partials=tuple(x for x, _ in partials)))
+        for _, merge in partials:
+            self.fold(merge)
+
+    def _main_loop(self, problem: Problem, schedule: Schedule, factors: Sequence[Factor], results: Any) -> None:
+        m, n = (matrix.shape[-2] for matrix in problem.sides(schedule.swap))
+        order, cluster = Banded.over(problem.batch, m, n, problem.k, schedule), schedule.cluster_blocks
+        persistent = schedule.loop == "specialised"
+        blocks = min(order.total, self.target.sms // cluster) * cluster if persistent else order.total
+        # Whatever reaches the kernel by other ways is left out of its identity.
+        recipe = Recipe(
+            attrs.evolve(schedule, band=1, pack=True), problem.operator, problem.accumulator, problem.identity
+        )
+        self.launch(specialised if persistent else multistage, blocks, order.total, recipe, order, *factors, results)
+
+    def _factor(self, problem: Problem, schedule: Schedule, side: int, packings: list[Packing]) -> tuple[Factor, str]:
+        matrix, layouts = problem.sides(schedule.swap)[side], tile_layouts(problem, schedule, side)
+
+        def direct(views: Sequence[Tensor | None]) -> list[Any]:
+            return [direct_route(view, layout, schedule, side) for view, layout in zip(views, layouts, strict=True)]
+
+        routes = direct(matrix.views)
+        if packed := not all(routes) and schedule.pack:
+            routes = direct(self.packed.get(matrix) or self._pack(matrix, packings))
+        routes = [
+            route or Gathered(layout, matrix.formula.only(plane), *map(Size, matrix.shape[-2:]))
+            for plane, (route, layout) in enumerate(zip(routes, layouts, strict=True))
+        ]
+        return Factor(problem.planes[side ^ schedule.swap], tuple(routes)), "packed, then " * packed + _names(routes)
+
+    def _pack(self, matrix: Matrix, packings: list[Packing]) -> list[Tensor]:
+        """Make room for a matrix's planes, and give the arrays that they will be."""
+        *batch, rows, depth = (max(extent, 1) for extent in matrix.distinct_shape)
+        inner, outer = (depth, rows) if matrix.inner else (rows, depth)
+        line = 128 // min(dtype.itemsize for dtype in matrix.dtypes)  # rows that start on cache lines load fastest
+        stored = (*batch, outer, round_up(inner, line if inner > 4 * line else line // 8))
+        planes = [self.graph.scratch(dtype, stored) for dtype in matrix.dtypes]
+        planes = planes if matrix.inner else [plane.mT for plane in planes]
+        if 0 not in matrix.shape:
+            packings.append(Packing.of(matrix.formula, tuple(planes), matrix.inner))
+        steps = [0 if extent == 1 else stride for extent, stride in zip(batch, row_major(stored), strict=False)]
+        shape = [max(extent, 1) for extent in matrix.shape]
+        self.packed[matrix] = [Tensor.of(x.pointer, x.dtype, shape, (*steps, *x.strides[-2:])) for x in planes]
+        return self.packed[matrix]
+
+    def _partials(
+        self, reduction: Reduction, problem: Problem, schedule: Schedule, width: int
+    ) -> tuple[Partials, Fold]:
+        """A cell for each patch, along the axes that are reduced, and the step that folds the cells."""
+        flip = -1 if schedule.swap else 1
+        extents, kept = problem.shape[-2:][::flip], reduction.shape[-2:][::flip]
+        over = extents[0] != kept[0], extents[1] != kept[1]
+        rows, columns = (
+            ceil_div(n, size) if on else n for n, size, on in zip(extents, (STRIP, width), over, strict=True)
+        )
+        tensors = tuple(
+            self.graph.scratch(dtype, (*problem.batch, columns, rows)).mT  # the axis that is kept is contiguous
+            if over[1]
+            else self.graph.scratch(dtype, (*problem.batch, rows, columns))
+            for dtype in reduction.dtypes
+        )
+        cells = [self.graph.symbol(tensor.mT if schedule.swap else tensor) for tensor in tensors]
+        merge = Fold(self.graph.formula(*cells), reduction.monoid, reduction.place, cells[0].shape, reduction.shape)
+        return Partials(reduction.monoid, tensors, over), merge
+
+
+def _names(routes: Sequence[Any]) -> str:
     return ", ".join(dict.fromkeys(_ROUTE_NAMES[type(route)] for route in routes))

@@ -1,4 +1,4 @@
-"""Posing a problem: checking a call's arguments, and tracing the user's components into formulas.
+"""Posing a call: checking its arguments, and tracing the user's components into symbols.
 
 The arguments come with a `Tensor` in place of each array, and a `Slot` or a `Long` in place of each scalar.
 """
@@ -11,14 +11,15 @@ import attrs
 import numpy as np
 
 from ..component import Role, map_arguments
-from ..lang import Slot, Tensor, TraceError, dtypes
+from ..lang import Slot, Tensor, dtypes
 from ..lang.dtypes import FLOATS, DType, boolean
-from ..lang.formula import Node
+from ..lang.reductions import Derived
 from ..lang.symbol import Graph, Symbol
 from ..layouts import Layout
-from ..operators import Operator, Types
-from ..transforms.base import transformed_type
-from .problem import Matrix, Problem
+from ..operators import Types
+from ..transforms.base import blocks_of, transformed_type
+from .passes import Factors, Store, arrange
+from .problem import Job
 from .spec import Spec
 
 MAX_EXTENT = 2**31 - 2**16  # sizes are int32 in kernels, with room for a tile's overhang
@@ -26,68 +27,39 @@ MAX_EXTENT = 2**31 - 2**16  # sizes are int32 in kernels, with room for a tile's
 
 @attrs.frozen
 class Posed:
-    problem: Problem
-    new_results: tuple[tuple[tuple[int, ...], DType], ...]  # the shape and type of each array to allocate
+    job: Job
+    written: tuple[Tensor, ...]  # the array that each result goes to
     several: bool  # the epilogue returns a tuple
 
 
 def pose(spec: Spec, a: Any, b: Any, operands: tuple[Any, ...], out: Any, identity: object, free_slot: int) -> Posed:
-    """New arrays take the slots from `free_slot` on."""
+    """If there is no `out`, the results' arrays take the slots from `free_slot` on."""
     graph, operator = Graph(), spec.operator
     a, b = _symbolic(graph, (a, b), Role.ARRAY)
-    batch, m, n, k = product_sizes(a.shape, b.shape)
-    shape = (*batch, *[m][: a.ndim - 1], *[n][: b.ndim - 1])
+    batch, m, n, _ = product_sizes(a.shape, b.shape)
     widened = operator.types(a.dtype, b.dtype).accumulator
     a = _transformed(a, spec.transform_a, widened, "transform_a")
     b = _transformed(b, spec.transform_b, widened, "transform_b")
     types = operator.types(a.dtype, b.dtype)
 
     # Vectors become matrices for the kernel, while the epilogue sees the shape that the caller gets.
-    dropped = (..., slice(None) if a.ndim > 1 else 0, slice(None) if b.ndim > 1 else 0)
-    restored = (..., slice(None) if a.ndim > 1 else None, slice(None) if b.ndim > 1 else None)
-    acc = graph.array("accumulator", types.accumulator, (*batch, m, n))[dropped]
+    acc = graph.array("accumulator", types.accumulator, (*batch, m, n), 0)
+    acc = acc[..., slice(None) if a.ndim > 1 else 0, slice(None) if b.ndim > 1 else 0].copy()
     values, several = _epilogue(acc, types, spec, operands)
 
-    outs = [] if out is None else _each(out, len(values), "out")
-    places = [_place(graph, x, shape, f"out[{at}]" if several else "out") for at, x in enumerate(outs)]
-    kinds = _result_types(values, places, types, spec.out_dtype)
-    new = [] if places else [Tensor.of(Slot(free_slot + at), dtype, shape) for at, dtype in enumerate(kinds)]
-    places = places or [graph.symbol(tensor) for tensor in new]
-
-    epilogue = graph.formula(*(value.astype(dtype)[restored] for value, dtype in zip(values, kinds, strict=True)))
-    if not _uses_accumulator(epilogue.nodes, (*batch, m, n)):
-        k = 0
-    left, right = (
-        _planes(x, operator, types, batch) for x in (a if a.ndim > 1 else a[None], b.mT if b.ndim > 1 else b[None])
-    )
-    problem = Problem(
-        batch, m, n, k,
-        Matrix.of(graph.formula(*left.values()), (*batch, m, k)),
-        Matrix.of(graph.formula(*right.values()), (*batch, n, k)),
-        (tuple(left), tuple(right)), operator, identity, types.accumulator, epilogue,
-        tuple(Matrix.of(graph.formula(place[restored]), (*batch, m, n)) for place in places),
-        free_slot + len(new),
-    )  # fmt: skip
-    return Posed(problem, tuple((shape, tensor.dtype) for tensor in new), several)
-
-
-def layout_shape(layout: Layout) -> tuple[int, ...]:
-    shape = tuple(map(builtin.index, layout.shape))
-    if min(shape, default=0) < 0:
-        raise ValueError(f"{type(layout).__name__} has the shape {shape}, with a negative size")
-    return shape
-
-
-def _symbolic(graph: Graph, tree: Any, role: Role) -> Any:
-    """`tree` with symbols for its arguments. A layout that stands for an array becomes one symbol."""
-
-    def as_array(concrete: Any, traced: Any, role: Role) -> Any:
-        if role is Role.STATIC or not isinstance(traced, Layout):
-            return traced
-        shape = layout_shape(concrete)
-        return graph.symbol(traced.element(*graph.indices(shape))).broadcast_to(shape)
-
-    return map_arguments(lambda leaf, role, name: graph.symbol(leaf), tree, role, "", as_array)
+    names = [f"out[{at}]" if several else "out" for at in range(len(values))]
+    outs = [None] * len(values) if out is None else _each(out, len(values), "out")
+    stores = []
+    for at, (value, given, name, wanted) in enumerate(zip(values, outs, names, _wanted(spec, values), strict=True)):
+        natural = _natural_type(value, types, spec)
+        if out is None:
+            place = graph.symbol(Tensor.of(Slot(free_slot + at), natural if wanted is None else wanted, value.shape))
+        else:
+            place = _place(graph, given, value.shape, name)
+            _check_type(place.dtype, natural, wanted, name)
+        stores.append(Store((value.astype(place.dtype),), place))
+    job = arrange(Factors(a, b, batch, operator, identity, types), stores)
+    return Posed(job, tuple(graph.arguments[graph.nodes[store.place.node].detail] for store in stores), several)
 
 
 def product_sizes(a: Sequence[int], b: Sequence[int]) -> tuple[tuple[int, ...], int, int, int]:
@@ -107,27 +79,54 @@ def product_sizes(a: Sequence[int], b: Sequence[int]) -> tuple[tuple[int, ...], 
         raise ValueError(f"a has shape {a} and b has shape {b}, but their batches do not broadcast") from None
 
 
-def _fitted(value: Any, like: Symbol, name: str) -> Symbol:
+def layout_shape(layout: Layout) -> tuple[int, ...]:
+    shape = tuple(map(builtin.index, layout.shape))
+    if min(shape, default=0) < 0:
+        raise ValueError(f"{type(layout).__name__} has the shape {shape}, with a negative size")
+    return shape
+
+
+def _symbolic(graph: Graph, tree: Any, role: Role, *, addresses: bool = False) -> Any:
+    """`tree` with symbols for its arguments. A layout that stands for an array becomes one symbol."""
+
+    def as_array(concrete: Any, traced: Any, role: Role) -> Any:
+        if role is Role.STATIC or not isinstance(traced, Layout):
+            return traced
+        shape = layout_shape(concrete)
+        index = graph.indices(shape)
+        element = builtin.getitem(*traced.address(*index)) if addresses else traced.element(*index)
+        return graph.symbol(element).broadcast_to(shape)
+
+    return map_arguments(lambda leaf, role, name: graph.symbol(leaf), tree, role, "", as_array)
+
+
+def _returned(graph: Graph, value: Any, name: str, shape: tuple[int, ...] | None = None) -> Symbol:
     if value is None or isinstance(value, tuple | list):
         raise TypeError(f"{name} must return an array, not {type(value).__name__}")
-    symbol = like.graph.symbol(value)
-    if len(symbol.shape) > like.ndim or any(
-        x not in (1, y) for x, y in zip(symbol.shape[::-1], like.shape[::-1], strict=False)
-    ):
-        raise ValueError(f"{name} returned the shape {symbol.shape}, which does not broadcast to {like.shape}")
-    return symbol.broadcast_to(like.shape)
+    symbol = graph.symbol(value)
+    try:
+        return symbol if shape is None else symbol.broadcast_to(shape)
+    except ValueError:
+        raise ValueError(f"{name} returned the shape {symbol.shape}, which does not broadcast to {shape}") from None
 
 
 def _transformed(x: Symbol, transform: Any, widened: DType, name: str) -> Symbol:
     if transform is None:
         return x
-    result = _fitted(_symbolic(x.graph, transform, Role.STATIC)(x.astype(widened)), x, name)
-    return result.astype(transformed_type(x.dtype, result.dtype))
-
-
-def _planes(x: Symbol, operator: Operator, types: Types, batch: tuple[int, ...]) -> dict[str, Symbol]:
-    planes = operator.planes(x, types)
-    return {name: x.graph.symbol(plane).broadcast_to((*batch, *x.shape[-2:])) for name, plane in planes.items()}
+    graph, function = x.graph, _symbolic(x.graph, transform, Role.STATIC)
+    if getattr(transform, "block", None) is None:
+        result = _returned(graph, function(x.astype(widened)), name, x.shape)
+        return result.astype(transformed_type(x.dtype, result.dtype))
+    # Each block is computed once, by one thread, into the workspace. Its elements lie side by side there.
+    axis, parts = blocks_of(x.astype(widened), transform, name)
+    results = [_returned(graph, part, name, parts[0].shape) for part in function(parts)]
+    if len(results) != len(parts):
+        raise ValueError(f"{name} returned {len(results)} arrays for a block of {len(parts)}")
+    dtype, order = transformed_type(x.dtype, results[0].dtype), [*range(axis), *range(axis + 1, x.ndim), axis]
+    tensor = graph.scratch(dtype, [x.shape[at] for at in order])
+    terms = tuple(result.astype(dtype).transpose(order) for result in results)
+    graph.derived.append(Derived(tensor, None, terms))
+    return graph.symbol(tensor).transpose(np.argsort(order).tolist())
 
 
 def _epilogue(acc: Symbol, types: Types, spec: Spec, operands: tuple[Any, ...]) -> tuple[list[Symbol], bool]:
@@ -140,13 +139,12 @@ def _epilogue(acc: Symbol, types: Types, spec: Spec, operands: tuple[Any, ...]) 
         return [acc], False
     try:
         result = _symbolic(graph, epilogue, Role.STATIC)(acc, *_symbolic(graph, operands, Role.OPERAND))
-        several = isinstance(result, tuple)
-        if several and not result:
-            raise TypeError("epilogue must return at least one array")
-        return [_fitted(value, acc, "epilogue") for value in (result if several else [result])], several
     except ValueError as error:
         shapes = "".join(f"; operands[{at}] has {getattr(x, 'shape', ())}" for at, x in enumerate(operands))
         raise ValueError(f"{error}. In the epilogue, acc has shape {acc.shape}{shapes}") from error
+    if (several := isinstance(result, tuple)) and not result:
+        raise TypeError("epilogue must return at least one array")
+    return [_returned(graph, value, "epilogue") for value in (result if several else [result])], several
 
 
 def _each(given: Any, count: int, name: str) -> list[Any]:
@@ -158,48 +156,35 @@ def _each(given: Any, count: int, name: str) -> list[Any]:
 
 def _place(graph: Graph, out: Any, shape: tuple[int, ...], name: str) -> Symbol:
     """`out` as a symbol that reads each element from where it is to be written."""
-    given = layout_shape(out) if isinstance(out, Layout) else tuple(map(int, out.shape))
-    if given != shape:
-        raise ValueError(f"{name} has shape {given}, but the result has shape {shape}")
-
-    def addressed(concrete: Any, traced: Any, role: Role) -> Any:
-        if not isinstance(traced, Layout):
-            return traced
-        array, index = traced.address(*graph.indices(layout_shape(concrete)))
-        return array[index].broadcast_to(layout_shape(concrete))
-
-    place: Symbol = map_arguments(lambda leaf, role, name: graph.symbol(leaf), out, Role.ARRAY, name, addressed)
+    if not isinstance(out, Layout | Tensor):
+        raise TypeError(f"{name} must be an array or a layout, not {type(out).__name__}")
+    place: Symbol = _symbolic(graph, out, Role.ARRAY, addresses=True)
+    if place.shape != shape:
+        raise ValueError(f"{name} has shape {place.shape}, but the result has shape {shape}")
     if graph.nodes[place.node].op != "read":
         raise TypeError(f"the `address` of {name} must be an element of one of its array fields")
     return place
 
 
-def _result_types(values: Sequence[Symbol], places: Sequence[Symbol], types: Types, out_dtype: Any) -> list[DType]:
-    asked = _each(out_dtype, len(values), "out_dtype") if type(out_dtype) is tuple else None
-    result = []
-    for at, value in enumerate(values):
-        rounds = (
-            types.result in FLOATS
-            if value.dtype in FLOATS
-            else value.dtype == types.accumulator and types.result != boolean
-        )
-        natural = types.result if rounds and not value.final else value.dtype
-        # One `out_dtype` among several results is for those that would otherwise be rounded to the product's type.
-        wanted = asked[at] if asked else out_dtype if len(values) == 1 or (rounds and not value.final) else None
-        if places and wanted is not None and places[at].dtype != wanted:
-            raise TypeError(f"out has type {places[at].dtype}, but out_dtype is {wanted}")
-        if places and wanted is None and dtypes.kind(places[at].dtype) < dtypes.kind(natural):
-            raise TypeError(
-                f"out has type {places[at].dtype}, which cannot hold a {natural} result; set out_dtype to cast"
-            )
-        result.append(places[at].dtype if places else natural if wanted is None else wanted)
-    return result
+def _is_rounded(value: Symbol) -> bool:
+    """Whether a float result takes the product's type: all do but reductions, and those that end in `astype`."""
+    is_reduction = bool(value.graph.derived_in(value)) and not value.graph.uses_accumulator(value)
+    return value.dtype in FLOATS and not value.final and not is_reduction
 
 
-def _uses_accumulator(nodes: Sequence[Node], shape: tuple[int, ...]) -> bool:
-    uses = [node for node in nodes if node.op == "accumulator"]
-    for use in uses:
-        for axis, (arg, extent) in enumerate(zip(use.args, shape, strict=True), -len(shape)):
-            if extent > 1 and (nodes[arg].op, nodes[arg].detail) != ("coordinate", axis):
-                raise TraceError("an epilogue can use each element of acc only for the result at the same index")
-    return bool(uses)
+def _natural_type(value: Symbol, types: Types, spec: Spec) -> DType:
+    return types.result if spec.epilogue is None or (types.result in FLOATS and _is_rounded(value)) else value.dtype
+
+
+def _wanted(spec: Spec, values: Sequence[Symbol]) -> list[DType | None]:
+    """Among several results, a single `out_dtype` is for those that would be rounded to the product's type."""
+    if type(spec.out_dtype) is tuple:
+        return _each(spec.out_dtype, len(values), "out_dtype")
+    return [spec.out_dtype if len(values) == 1 or _is_rounded(value) else None for value in values]
+
+
+def _check_type(given: DType, natural: DType, wanted: DType | None, name: str) -> None:
+    if wanted is not None and given != wanted:
+        raise TypeError(f"{name} has type {given}, but out_dtype is {wanted}")
+    if wanted is None and dtypes.kind(given) < dtypes.kind(natural):
+        raise TypeError(f"{name} has type {given}, which cannot hold a {natural} result; set out_dtype to cast")

@@ -1,12 +1,14 @@
-"""A problem: one call's shapes, types and formulas, with no data and none of the user's objects but the operator."""
+"""A call as planning sees it: steps of shapes, types and formulas, with none of the user's objects but the operator."""
 
 import math
+from typing import Any
 
 import attrs
 
-from ..lang import Tensor
+from ..lang import Tensor, round_up
 from ..lang.dtypes import HALVES, DType, f32
 from ..lang.formula import Formula, needed
+from ..lang.monoids import Monoid
 from ..operators import Operator
 
 
@@ -59,31 +61,81 @@ class Matrix:
         return tuple(n if axis >= -2 or varies(axis) else 1 for axis, n in enumerate(self.shape, -len(self.shape)))
 
 
+@attrs.frozen
+class Reduction:
+    monoid: Monoid
+    dtypes: tuple[DType, ...]  # of its state
+    place: Formula  # a read of where its result goes
+    shape: tuple[int, ...]  # the product's, with 1 for each axis that is reduced
+
+
 @attrs.frozen(cache_hash=True)
 class Problem:
-    batch: tuple[int, ...]
-    m: int
-    n: int
-    k: int
+    """One pass over the product. The epilogue's outputs are the results, and then the states of the reductions."""
+
     a: Matrix  # M x K
     b: Matrix  # N x K
-    planes: tuple[tuple[str, ...], tuple[str, ...]]
+    planes: tuple[tuple[Any, ...], tuple[Any, ...]]
     operator: Operator
     identity: object  # see `Recipe`
     accumulator: DType
     epilogue: Formula
     results: tuple[Matrix, ...]  # each is the formula that would read a result back, and so gives its addresses
-    workspace_slot: int
+    reductions: tuple[Reduction, ...]
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        return self.a.shape[:-2]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.a.shape[:-1], self.b.shape[-2])
+
+    @property
+    def k(self) -> int:
+        return self.a.shape[-1]
+
+    @property
+    def formulas(self) -> tuple[Formula, ...]:
+        places = (*(result.formula for result in self.results), *(reduction.place for reduction in self.reductions))
+        return self.epilogue, self.a.formula, self.b.formula, *places
 
     @property
     def suits_tensor_cores(self) -> bool:
         types = {*self.a.dtypes, *self.b.dtypes}
         return self.accumulator == f32 and len(types) == 1 and types <= set(HALVES)
 
-    @property
-    def is_empty(self) -> bool:
-        return 0 in (*self.batch, self.m, self.n)
-
     def sides(self, swap: bool) -> tuple[Matrix, Matrix]:
         """The operands that supply a tile's rows, and its columns."""
         return (self.b, self.a) if swap else (self.a, self.b)
+
+
+@attrs.frozen
+class Fold:
+    """A step with no product: `terms` over `shape`, folded down to the shape `into`, or just stored."""
+
+    terms: Formula
+    monoid: Monoid | None
+    place: Formula
+    shape: tuple[int, ...]
+    into: tuple[int, ...]
+
+    @property
+    def formulas(self) -> tuple[Formula, ...]:
+        return self.terms, self.place
+
+
+@attrs.frozen(cache_hash=True)
+class Job:
+    steps: tuple[Problem | Fold, ...]
+    workspace_bytes: int  # for the arrays that steps hand to each other
+
+    @property
+    def operations(self) -> int:
+        """A measure of the work, in which a product's sizes are rounded up to 32, and a term of a fold counts 32."""
+        products = (
+            (*x.batch, *(round_up(n, 32) for n in (*x.shape[-2:], x.k or 1)))
+            for x in self.steps
+            if isinstance(x, Problem)
+        )
+        return sum(map(math.prod, [*products, *((32, *x.shape) for x in self.steps if isinstance(x, Fold))]))

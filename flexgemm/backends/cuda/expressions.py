@@ -74,7 +74,7 @@ _RENAMED_FOR_FLOATS = {
     "arctan2": "atan2", **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
 }  # fmt: skip
 _FOR_INTEGERS = {
-    "absolute": "({0} < 0 ? -{0} : {0})",
+    "absolute": "({0} < 0 ? {T}(-{U}({0})) : {0})",
     "fma": "{T}({U}({0}) * {U}({1}) + {U}({2}))",
     **dict.fromkeys(("maximum", "fmax"), "max({0}, {1})"),
     **dict.fromkeys(("minimum", "fmin"), "min({0}, {1})"),
@@ -99,7 +99,7 @@ def literal(value: np.ndarray | np.generic) -> str:
     if dtype in FLOATS and (dtype in NARROW_FLOATS or not math.isfinite(value)):
         return f"{_FROM_BITS.get(dtype, TYPES[dtype])}({int(value.view(dt.unsigned(dtype.itemsize))):#x})"
     if dtype in FLOATS:
-        text = str(np.float32(value)) + "f" if dtype == f32 else repr(float(value))
+        text = repr(float(np.format_float_scientific(dtype.type(value), unique=True))) + "f" * (dtype == f32)
     elif dtype.itemsize < 4 or int(value) == -(2 ** (8 * dtype.itemsize - 1)):
         return f"{TYPES[dtype]}({int(value) % 2 ** (8 * dtype.itemsize)}u)"
     else:
@@ -124,6 +124,8 @@ def expression(
         return f"{_FROM_BITS.get(given, name)}({bare(bits)})"
     if taken == boolean and function == "invert":
         function = "logical_not"
+    if function == "multiply" and taken == dt.u16:  # as ints, they could overflow
+        operands = [f"u32({bare(operands[0])})", operands[1]]
     template = _ANY.get(function) or (None if taken in FLOATS else _integer_template(function, taken, constant))
     if template is None:
         called = (_RENAMED_FOR_FLOATS if taken in FLOATS else _RENAMED_FOR_INTEGERS).get(function, function)

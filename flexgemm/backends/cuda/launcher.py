@@ -53,7 +53,7 @@ class Launcher:
             else:
                 struct.pack_into(argument.dtype.char, self._memory, start, argument)
             start += size
-        self._words: Sequence[Any] = [None] * (1 + max((index for index, _ in self._fields), default=-1))
+        self._words: Sequence[Any] = [None] * (1 + max((abs(index) for index, _ in self._fields), default=0))
         self._stream: int | None = None
         self._config = config = cu.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1

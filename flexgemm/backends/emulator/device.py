@@ -29,7 +29,7 @@ class Emulator:
     def check_size(self, operations: int) -> None:
         if operations > MAX_OPERATIONS:
             raise ValueError(
-                f"this product is too large for the emulator: counted in whole tiles it has {operations:,} terms, "
+                f"this product is too large for the emulator: it has about {operations:,} terms, "
                 f"and the limit is {MAX_OPERATIONS:,}. It needs an NVIDIA GPU"
             )
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..dtypes import DType, bf16, cast, e4m3, e5m2, f16, f32, u8, u16, u32, unsigned
+from ..dtypes import DType, bf16, cast, e4m3, e5m2, f16, f32, f64, u8, u16, u32, unsigned
 from ..instruction import Issuer, Threads, instruction, out
 from ..value import Value, apply
 
@@ -15,6 +15,11 @@ PTX_NAMES = {f16: "f16", bf16: "bf16", e4m3: "e4m3", e5m2: "e5m2"}
 @instruction("cvt.f32.f16 $wide, $half;", {"wide": out(f32), "half": f16}, pure=True)
 def widen_f16(threads: Threads, half: np.ndarray) -> Any:
     return half
+
+
+@instruction("cvt.rn.f16.f64 $half, $wide;", {"half": out(f16), "wide": f64}, pure=True)
+def narrow_f64(threads: Threads, wide: np.ndarray) -> Any:
+    return wide
 
 
 @functools.cache

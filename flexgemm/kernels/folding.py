@@ -1,0 +1,98 @@
+"""The folding kernel: it reduces a formula over some axes, in a fixed order, and stores the results.
+
+It merges the partial results of an epilogue's reductions. With no axes to reduce, it just writes a formula out.
+"""
+
+import math
+from typing import Any
+
+import attrs
+import numpy as np
+
+from .. import lang
+from ..lang import Size, Value, arange, ceil_div, loop, stack, variable, when
+from ..lang.formula import Formula
+from ..lang.isa import memory
+from ..lang.isa.threads import WARP
+from ..lang.monoids import Monoid, State, across, along, chained
+from .group import unravel
+
+AT_ONCE = 8  # terms that a thread loads before it folds them
+
+
+@attrs.frozen
+class Folding:
+    terms: Formula  # the monoid's states, or with no monoid, values to store side by side
+    monoid: Monoid | None
+    place: Formula  # a read of where the result goes
+    kept: tuple[Any, ...]  # for each axis, its extent in the result, or None if it is reduced
+    reduced: tuple[Any, ...]  # the extents of the reduced axes
+    results: Any
+    count: Any  # of terms in each result
+    sharers: int  # threads that work on one result
+
+    @classmethod
+    def of(
+        cls, terms: Formula, monoid: Monoid | None, place: Formula, shape: tuple[int, ...], into: tuple[int, ...]
+    ) -> "Folding":
+        kept = tuple(Size(n) if n == m else None for n, m in zip(shape, into, strict=True))
+        reduced = tuple(Size(n) for n, extent in zip(shape, kept, strict=True) if extent is None)
+        results, count = math.prod(into), math.prod(reduced)
+        sharers = 1 if count <= WARP or results >= 8192 else WARP if count <= 4096 or results >= 256 else 1024
+        return cls(terms, monoid, place, kept, reduced, Size(results), Size(count), sharers)
+
+    @property
+    def threads(self) -> int:
+        return max(self.sharers, 128)
+
+    @property
+    def blocks(self) -> int:
+        return int(ceil_div(self.results * self.sharers, self.threads))
+
+    def coordinates(self, result: Value, term: Any = None) -> list[Any]:
+        kept = iter(unravel(result, tuple(extent for extent in self.kept if extent is not None)))
+        reduced = iter([0] * len(self.reduced) if term is None else unravel(term, self.reduced))
+        return [next(reduced if extent is None else kept) for extent in self.kept]
+
+
+def fold(job: Folding, hopper: bool) -> None:
+    lang.configure(threads=job.threads)
+    if hopper:
+        lang.start_early()
+    thread = lang.thread_index()
+    result, rank = lang.block_index() * (job.threads // job.sharers) + thread // job.sharers, thread % job.sharers
+    with when(result < job.results):
+        index = job.coordinates(result)
+        values = job.terms(index) if job.monoid is None else [job.monoid.finish(_folded(job, job.monoid, result, rank))]
+        tensor, position = job.place.location(index)
+        side_by_side = (
+            stack(values).astype(tensor.dtype).reshape(-1, math.gcd(len(values), 16 // tensor.dtype.itemsize))
+        )
+        offsets = np.arange(0, len(values), side_by_side.shape[1], dtype=np.uint64) * tensor.dtype.itemsize
+        memory.store(
+            "global", tensor.address(position) + offsets, side_by_side, (rank == 0) & tensor.contains(position)
+        )
+
+
+def _folded(job: Folding, monoid: Monoid, result: Value, rank: Value) -> State:
+    dtypes = job.terms.dtypes
+    state = [variable(x, dtype, name="state") for x, dtype in zip(monoid.identity(dtypes), dtypes, strict=True)]
+    for first in loop(rank, job.count, job.sharers * AT_ONCE, name="first"):
+        term = first + job.sharers * arange(AT_ONCE)
+        terms = [x.broadcast_to(term.shape) for x in job.terms(job.coordinates(result, term))]
+        folded = monoid.fold(monoid.masked(terms, term < job.count), along(0))
+        for old, new in zip(state, monoid.merge(state, [x[0] for x in folded]), strict=True):
+            old[...] = new
+    return monoid.fold(state, across(job.sharers - 1) if job.sharers <= WARP else _across_block)
+
+
+def _across_block(ufunc: np.ufunc, x: Value) -> Value:
+    """Over a block of 32 warps."""
+
+    def exchange(ufunc: np.ufunc, x: Value) -> Value:
+        cells, size = lang.allocate(WARP * x.dtype.itemsize, 16), x.dtype.itemsize
+        memory.store("shared", cells + lang.thread_index() // WARP * size, x[None], lang.lane_index() == 0)
+        lang.sync_block()
+        return memory.load("shared", cells + lang.lane_index() * size, x.dtype)[0]
+
+    return chained(across(WARP - 1), exchange, across(WARP - 1))(ufunc, x)

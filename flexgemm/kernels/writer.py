@@ -1,0 +1,93 @@
+"""The epilogue. It runs a patch at a time, each warp on its own: registers, formula, a small shared tile, the route."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import attrs
+
+from ..lang import Tile, Value, allocate, comment, empty, loop, sync_warp, when
+from ..lang.formula import Formula
+from ..lang.fragment import Patch, Placement
+from ..lang.isa.copies import tma_stores
+from .order import Work
+from .routes_out import Partials, PredicatedOut, TmaOut
+from .stages import stage_bytes
+
+HEAVY = 24  # instructions an element, past which the patches are a loop: unrolled, they compile slowly and spill
+
+
+@attrs.frozen
+class Output:
+    """The epilogue's outputs are one for each route, and then the states of each reduction."""
+
+    epilogue: Formula
+    routes: tuple[TmaOut | PredicatedOut, ...]
+    partials: tuple[Partials, ...]
+    width: int  # of a patch
+    swap: bool
+    hopper: bool  # `stmatrix` exists
+
+    @property
+    def asynchronous(self) -> bool:
+        return any(isinstance(route, TmaOut) for route in self.routes)
+
+    @property
+    def buffer_bytes(self) -> int:
+        return max((stage_bytes([route.layout]) for route in self.routes), default=0)
+
+    @property
+    def bytes_per_warp(self) -> int:
+        """Two buffers where TMA reads one while the warp fills the other."""
+        return self.buffer_bytes * (1 + self.asynchronous)
+
+
+class Writer:
+    def __init__(self, output: Output, warps: int) -> None:
+        self.output = output
+        self.address = allocate(warps * output.bytes_per_warp, name="patches")
+
+    def write(self, warp: Value, work: Work, placement: Placement, acc: Value | Sequence[Value]) -> None:
+        """Run the epilogue on this warp's share of a tile, and store the results."""
+        output = self.output
+        buffers = (self.address + warp * output.bytes_per_warp).named("buffers")
+        run = -2 if output.swap else -1, placement.arrangement.columns.run
+        if output.asynchronous and placement.count(output.width) * len(output.routes) % 2:
+            tma_stores.wait()  # the last tile ended on the buffer that this one starts on
+        for number, patch, values in self._patches(placement, [acc] if isinstance(acc, Value) else acc):
+            comment("Epilogue, one patch")
+            row, column = (work.origin[axis] + patch.origin[axis] for axis in (0, 1))
+            i, j = patch.arrangement.coordinates(patch.shape)
+            index = row + i, column + j
+            results = iter(output.epilogue((*work.problem, *index[:: -1 if output.swap else 1]), values, run))
+            for at, route in enumerate(output.routes):
+                turn = (number * len(output.routes) + at) % (1 + output.asynchronous)
+                tile = Tile(route.layout, buffers + turn * output.buffer_bytes)
+                if output.asynchronous:
+                    tma_stores.wait(pending=1)  # until this buffer's last store has been read
+                sync_warp()
+                patch.store(tile, next(results), stmatrix=output.hopper)
+                route.store(tile, work, row, column)
+                if output.asynchronous:
+                    tma_stores.commit()
+            for partials in output.partials:
+                partials.store(patch, work, index, [next(results) for _ in partials.tensors])
+
+    def _patches(self, placement: Placement, sums: Sequence[Value]) -> Iterator[tuple[Any, Patch, list[Value]]]:
+        """Each patch's number, the patch, and its part of the accumulators."""
+        width = self.output.width
+        parts = [[x[placement.part(number, width)] for x in sums] for number in range(placement.count(width))]
+        if self.output.epilogue.weight <= HEAVY or len(parts) == 1:
+            yield from ((number, placement.patch(number, width), part) for number, part in enumerate(parts))
+            return
+        for turn in loop(0, len(parts), name="patch"):
+            values = [empty(x.shape, x.dtype, name="part") for x in parts[0]]
+            for number, part in enumerate(parts):  # registers cannot be indexed at run time
+                with when(turn == number):
+                    for value, x in zip(values, part, strict=True):
+                        value[...] = x
+            yield turn, placement.patch(turn, width), values
+
+    def close(self) -> None:
+        """Shared memory must outlive the stores that read it."""
+        if self.output.asynchronous:
+            tma_stores.wait()

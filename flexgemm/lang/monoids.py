@@ -1,0 +1,130 @@
+"""Reductions, as states that fold in any grouping: within a thread, across lanes, and across partial results."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from .dtypes import FLOATS, DType, boolean
+from .isa.approximate import fast_exp
+from .isa.threads import lane_index, shuffle
+from .value import Value, stack
+
+State = Sequence[Any]
+Reduce = Callable[[np.ufunc, Value], Value]  # combines some of a value's elements, and keeps their axes
+
+
+def _extreme(ufunc: np.ufunc, dtype: DType) -> Any:
+    """What loses to everything else under `np.maximum` or `np.minimum`."""
+    low, high = (-np.inf, np.inf) if dtype in FLOATS else (0, 1) if dtype == boolean else _limits(dtype)
+    return low if ufunc is np.maximum else high
+
+
+def _limits(dtype: DType) -> tuple[int, int]:
+    return np.iinfo(dtype).min, np.iinfo(dtype).max
+
+
+@attrs.frozen
+class Monoid:
+    """A plain reduction by `np.add`, `np.multiply`, `np.maximum` or `np.minimum`."""
+
+    ufunc: np.ufunc
+
+    def lift(self, x: Any, position: Any) -> State:
+        """The state of one element, given its position among those that are reduced with it."""
+        return (x,)
+
+    def identity(self, dtypes: Sequence[DType]) -> State:
+        return (_extreme(self.ufunc, dtypes[0]) if self.ufunc.identity is None else self.ufunc.identity,)
+
+    def fold(self, state: State, reduce: Reduce) -> State:
+        return (reduce(self.ufunc, state[0]),)
+
+    def finish(self, state: State) -> Any:
+        return state[0]
+
+    def masked(self, state: State, present: Any) -> State:
+        identity = self.identity([x.dtype for x in state])
+        return [np.where(present, x, np.asarray(neutral, x.dtype)) for x, neutral in zip(state, identity, strict=True)]
+
+    def merge(self, first: State, second: State) -> State:
+        return [x[0] for x in self.fold([stack(pair) for pair in zip(first, second, strict=True)], along(0))]
+
+
+@attrs.frozen
+class ArgExtreme(Monoid):
+    """The first position of the largest or the smallest element. As in NumPy, a NaN beats both."""
+
+    def lift(self, x: Any, position: Any) -> State:
+        return x, position
+
+    def identity(self, dtypes: Sequence[DType]) -> State:
+        return _extreme(self.ufunc, dtypes[0]), _limits(dtypes[1])[1]
+
+    def fold(self, state: State, reduce: Reduce) -> State:
+        x, position = state
+        best = reduce(self.ufunc, x)
+        wins = (x == best) | (x != x) if x.dtype in FLOATS else x == best
+        return best, reduce(np.minimum, position.apply("where", wins, position, _limits(position.dtype)[1]))
+
+    def finish(self, state: State) -> Any:
+        return state[1]
+
+
+@attrs.frozen
+class LogSumExp(Monoid):
+    """The largest element, and the sum of the exponentials relative to it."""
+
+    ufunc: np.ufunc = np.maximum
+
+    def lift(self, x: Any, position: Any) -> State:
+        return x, np.ones_like(x)
+
+    def identity(self, dtypes: Sequence[DType]) -> State:
+        return -np.inf, 0
+
+    def fold(self, state: State, reduce: Reduce) -> State:
+        x, weight = state
+        largest = reduce(np.maximum, x)
+        return largest, reduce(np.add, weight * fast_exp(x - np.where(np.isfinite(largest), largest, 0)))
+
+    def finish(self, state: State) -> Any:
+        return state[0] + np.log(state[1])
+
+
+def along(*axes: int) -> Reduce:
+    """Over these axes of each thread's own elements, as a tree."""
+
+    def reduce(ufunc: np.ufunc, x: Value) -> Value:
+        for axis in axes:
+            before = (slice(None),) * axis
+            left_over = []
+            while (count := x.shape[axis]) > 1:
+                left_over += [x[(*before, slice(-1, None))]] * (count % 2)
+                x = ufunc(x[(*before, slice(0, count - 1, 2))], x[(*before, slice(1, count, 2))])
+            for rest in left_over:
+                x = ufunc(x, rest)
+        return x
+
+    return reduce
+
+
+def across(bits: int) -> Reduce:
+    """Over the lanes of a warp whose indices differ only in these bits. Each gets the result."""
+
+    def reduce(ufunc: np.ufunc, x: Value) -> Value:
+        for bit in (1, 2, 4, 8, 16):
+            x = ufunc(x, shuffle(x, lane_index() ^ bit)) if bits & bit else x
+        return x
+
+    return reduce
+
+
+def chained(*steps: Reduce) -> Reduce:
+    def reduce(ufunc: np.ufunc, x: Value) -> Value:
+        for step in steps:
+            x = step(ufunc, x)
+        return x
+
+    return reduce

@@ -1,0 +1,112 @@
+"""NumPy's reductions and splits, for symbols. A reduction's result is a new array in the plan's workspace."""
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import attrs
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from .arguments import Long
+from .dtypes import FLOATS, NARROW_FLOATS, DType, f32, f64, i32, i64, u64
+from .monoids import ArgExtreme, LogSumExp, Monoid
+from .tensor import Tensor
+
+if TYPE_CHECKING:
+    from .symbol import Symbol
+
+
+@attrs.frozen(eq=False)
+class Derived:
+    """An array in the workspace. It is the fold of `terms` or, with no monoid, those terms side by side."""
+
+    tensor: Tensor  # with an extent of 1 for each axis that is reduced
+    monoid: Monoid | None
+    terms: tuple["Symbol", ...]
+
+
+def _reduce(
+    x: "Symbol", monoid: Monoid, dtype: DType, axis: Any, keepdims: bool, result: DType | None = None
+) -> "Symbol":
+    axes = range(x.ndim) if axis is None else sorted(normalize_axis_tuple(axis, x.ndim))
+    count = math.prod(x.shape[at] for at in axes)
+    if count == 0 and monoid.ufunc.identity is None and not isinstance(monoid, LogSumExp):
+        raise ValueError(f"an empty axis has no {monoid.ufunc.__name__}")
+    coordinates, position = x.graph.indices(x.shape), x.constant(0)
+    for order, at in enumerate(axes):
+        position = position * Long(x.shape[at]) + coordinates[at] if order else coordinates[at]
+    position = position.astype(i32 if count < 2**31 - 2**16 else i64).broadcast_to(x.shape)
+    terms = monoid.lift(x.astype(dtype).astype(f32 if dtype in NARROW_FLOATS else dtype), position)
+    tensor = x.graph.scratch(result or dtype, [1 if at in axes else extent for at, extent in enumerate(x.shape)])
+    x.graph.derived.append(Derived(tensor, monoid, tuple(terms)))
+    kept = x.graph.symbol(tensor)
+    return kept if keepdims else kept[tuple(0 if at in axes else slice(None) for at in range(x.ndim))].copy()
+
+
+def _total(ufunc: np.ufunc) -> Callable[..., "Symbol"]:
+    def total(x: "Symbol", axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> "Symbol":
+        natural = x.dtype if x.dtype in FLOATS else u64 if x.dtype.kind == "u" else i64
+        return _reduce(x, Monoid(ufunc), np.dtype(dtype or natural), axis, keepdims)
+
+    return total
+
+
+def _extreme(ufunc: np.ufunc, dtype: DType | None = None) -> Callable[..., "Symbol"]:
+    def extreme(x: "Symbol", axis: Any = None, *, keepdims: bool = False) -> "Symbol":
+        return _reduce(x, Monoid(ufunc), dtype or x.dtype, axis, keepdims)
+
+    return extreme
+
+
+def _where_extreme(ufunc: np.ufunc) -> Callable[..., "Symbol"]:
+    def where_extreme(x: "Symbol", axis: int | None = None, *, keepdims: bool = False) -> "Symbol":
+        axis = None if axis is None else normalize_axis_index(axis, x.ndim)
+        return _reduce(x, ArgExtreme(ufunc), x.dtype, axis, keepdims, i64)
+
+    return where_extreme
+
+
+def _log_sum_exp(x: "Symbol", axis: Any = None, *, keepdims: bool = False) -> "Symbol":
+    return _reduce(x, LogSumExp(), x.dtype if x.dtype in FLOATS else f64, axis, keepdims)
+
+
+def _mean(x: "Symbol", axis: Any = None, *, keepdims: bool = False) -> Any:
+    dtype = x.dtype if x.dtype in FLOATS else f64
+    count = math.prod(x.shape if axis is None else [x.shape[at] for at in normalize_axis_tuple(axis, x.ndim)])
+    mean = np.sum(x, axis, f32 if dtype in NARROW_FLOATS else dtype, keepdims=keepdims) / Long(count)
+    return mean.converted(dtype)
+
+
+def _split(x: "Symbol", sections: int, axis: int = 0) -> list["Symbol"]:
+    axis = normalize_axis_index(axis, x.ndim)
+    size, left_over = divmod(x.shape[axis], sections)
+    if left_over:
+        raise ValueError(f"an axis of {x.shape[axis]} does not split into {sections} equal parts")
+    return [x[(*[slice(None)] * axis, slice(part * size, (part + 1) * size))] for part in range(sections)]
+
+
+# By the name of NumPy's function, which is also that of the array's method.
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "sum": _total(np.add),
+    "prod": _total(np.multiply),
+    "mean": _mean,
+    **dict.fromkeys(("max", "amax"), _extreme(np.maximum)),
+    **dict.fromkeys(("min", "amin"), _extreme(np.minimum)),
+    "any": lambda x, axis=None, *, keepdims=False: np.sum(x != 0, axis, keepdims=keepdims) > 0,
+    "all": lambda x, axis=None, *, keepdims=False: np.sum(x == 0, axis, keepdims=keepdims) == 0,
+    "argmax": _where_extreme(np.maximum),
+    "argmin": _where_extreme(np.minimum),
+    "split": _split,
+}
+_UFUNC_REDUCTIONS = {
+    **{
+        ufunc: FUNCTIONS[name]
+        for ufunc, name in {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}.items()
+    },
+    "logaddexp": _log_sum_exp,
+}
+FUNCTIONS |= {
+    f"{name}.reduce": lambda x, axis=0, _function=function, **options: _function(x, axis, **options)
+    for name, function in _UFUNC_REDUCTIONS.items()
+}

@@ -1,0 +1,35 @@
+"""Several columns of the product in one thread, for epilogues that combine them."""
+
+from typing import Any
+
+import attrs
+
+from .base import Core, Operator, Stage
+
+
+@attrs.frozen
+class Columns(Operator):
+    """Runs `operator` on each of `count` selections of B's columns, whose planes are named `(selection, plane)`.
+
+    For `acc[..., 0::2] * acc[..., 1::2]` the selections are the even and the odd columns. Each has its own accumulator,
+    and A is loaded once for both.
+    """
+
+    operator: Operator
+    count: int
+
+    @property
+    def accumulators(self) -> int:
+        return self.count * self.operator.accumulators
+
+    def start(self, core: Core) -> Any:
+        return [self.operator.start(core) for _ in range(self.count)]
+
+    def step(self, state: Any, stage: Stage) -> None:
+        for selection, sums in enumerate(state):
+            b = {name: tile for (which, name), tile in stage.b.items() if which == selection}
+            release = stage.release if selection == self.count - 1 else lambda: None
+            self.operator.step(sums, attrs.evolve(stage, b=b, release=release))
+
+    def finish(self, state: Any) -> Any:
+        return [self.operator.finish(sums) for sums in state]

@@ -1,0 +1,172 @@
+"""Arranging what a call must store into steps: passes over the product, and folds.
+
+A reduction's result must be whole before anything reads it, so what depends on one waits for a later step. The product
+is computed again for each pass that needs it, and never stored.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import attrs
+
+from ..lang import TraceError
+from ..lang.dtypes import i64
+from ..lang.formula import Formula, Node
+from ..lang.monoids import Monoid
+from ..lang.reductions import Derived
+from ..lang.symbol import Symbol
+from ..operators import Operator, Types
+from ..operators.columns import Columns
+from .problem import Fold, Job, Matrix, Problem, Reduction
+
+
+@attrs.frozen(eq=False)
+class Factors:
+    a: Symbol
+    b: Symbol
+    batch: tuple[int, ...]
+    operator: Operator
+    identity: object
+    types: Types
+
+    def as_matrices(self, x: Symbol) -> Symbol:
+        """With the axes that a vector's product lacks."""
+        return x[..., slice(None) if self.a.ndim > 1 else None, slice(None) if self.b.ndim > 1 else None]
+
+    def planes(self) -> Iterator[dict[str, Symbol]]:
+        """Of A as M x K, and of B as N x K."""
+        for x in (self.a if self.a.ndim > 1 else self.a[None], self.b.mT if self.b.ndim > 1 else self.b[None]):
+            planes = self.operator.planes(x, self.types).items()
+            yield {name: x.graph.symbol(plane).broadcast_to((*self.batch, *x.shape[-2:])) for name, plane in planes}
+
+
+@attrs.frozen(eq=False)
+class Store:
+    """`terms`, folded by a monoid if there is one, go where `place` would read them from."""
+
+    terms: tuple[Symbol, ...]
+    place: Symbol
+    monoid: Monoid | None = None
+    makes: Derived | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.terms[0].shape
+
+
+def arrange(factors: Factors, results: Sequence[Store]) -> Job:
+    graph = factors.a.graph
+
+    def needs(store: Store) -> set[Derived]:
+        return graph.derived_in(*store.terms, *[factors.a, factors.b] * graph.uses_accumulator(*store.terms))
+
+    waiting = {store: needs(store) for store in results}
+    for derived in reversed(graph.derived):
+        users = [store for store, needed in waiting.items() if derived in needed]
+        place = graph.symbol(derived.tensor)
+        if derived.monoid is None:
+            place = place[..., :: len(derived.terms)]
+        elif len(users) == 1 and users[0] in results and (direct := _redirected(users[0], derived)) is not None:
+            place = direct
+            del waiting[users[0]]
+        if users:
+            store = Store(derived.terms, place, derived.monoid, derived)
+            waiting[store] = needs(store)
+
+    steps: list[Problem | Fold] = []
+    while waiting:
+        ready = [store for store, needed in waiting.items() if not needed]
+        passes: dict[tuple[int, ...], list[Store]] = {}
+        for store in ready:
+            if graph.uses_accumulator(*store.terms):
+                passes.setdefault(store.shape, []).append(store)
+            else:
+                formulas = graph.formula(*store.terms), store.monoid, graph.formula(store.place)
+                steps.append(Fold(*formulas, store.shape, store.place.shape))
+        steps += [_pass(factors, stores) for stores in passes.values()]
+        made = {store.makes for store in ready}
+        waiting = {store: needed - made for store, needed in waiting.items() if store not in ready}
+    return Job(tuple(steps), graph.workspace_bytes)
+
+
+def _redirected(result: Store, reduction: Derived) -> Symbol | None:
+    """If a result is just this reduction, the result's place in the reduction's shape: it needs no step of its own."""
+    graph, (value,), tensor = result.place.graph, result.terms, reduction.tensor
+    axes = [axis for axis, extent in enumerate(tensor.shape) if extent != 1]
+    if [tensor.shape[axis] for axis in axes] != [extent for extent in value.shape if extent != 1]:
+        return None
+
+    def reshaped(x: Symbol) -> Symbol:
+        squeezed = x[tuple(0 if extent == 1 else slice(None) for extent in x.shape)]
+        return squeezed[tuple(slice(None) if axis in axes else None for axis in range(tensor.ndim))]
+
+    mine, whole = (graph.formula(reshaped(x)).view(tensor.shape) for x in (value, graph.symbol(tensor)))
+    return reshaped(result.place) if mine == whole else None
+
+
+def _pass(factors: Factors, stores: list[Store]) -> Problem:
+    graph, operator = factors.a.graph, factors.operator
+    a, b = factors.planes()
+    (*_, m, k), n = next(iter(a.values())).shape, next(iter(b.values())).shape[-2]
+    rank = len(factors.batch) + (factors.a.ndim > 1) + (factors.b.ndim > 1)
+    if len(stores[0].shape) != rank or factors.as_matrices(stores[0].terms[0]).shape[:-1] != (*factors.batch, m):
+        whole = (*factors.batch, *[m][: factors.a.ndim - 1], *[n][: factors.b.ndim - 1])
+        raise ValueError(
+            f"acc has shape {whole}, and is used in one of shape {stores[0].shape}: only its last axis may change"
+        )
+    stores = sorted(stores, key=lambda store: store.monoid is not None)
+    terms = [factors.as_matrices(term) for store in stores for term in store.terms]
+    shape, columns = terms[0].shape, _columns(terms)
+
+    planes: dict[Any, Symbol] = b
+    if shape[-1] != n or (n > 1 and columns != [graph.coordinate(-1)]):
+        picked = [Symbol(graph, column, shape[-1:])[:, None] for column in columns]
+        *batch, _, depth = graph.indices((*factors.batch, shape[-1], k))
+        planes = {
+            (which, name): plane.at([*batch, column, depth], (*factors.batch, shape[-1], k))
+            for which, column in enumerate(picked)
+            for name, plane in b.items()
+        }
+        operator = Columns(operator, len(columns))
+    elif len(columns) > 1:  # there is one column, spelled in several ways
+        columns = []
+
+    def numbered(node: Node) -> Node:
+        return node._replace(detail=columns.index(node.args[-1])) if node.op == "accumulator" and columns else node
+
+    epilogue: Formula = graph.formula(*(term.rewritten(numbered) for term in terms))
+    places = [(store, factors.as_matrices(store.place)) for store in stores]
+    return Problem(
+        Matrix.of(graph.formula(*a.values()), (*factors.batch, m, k)),
+        Matrix.of(graph.formula(*planes.values()), (*factors.batch, shape[-1], k)),
+        (tuple(a), tuple(planes)),
+        operator,
+        factors.identity,
+        factors.types.accumulator,
+        epilogue,
+        tuple(Matrix.of(graph.formula(place), shape) for store, place in places if store.monoid is None),
+        tuple(
+            Reduction(store.monoid, tuple(term.dtype for term in store.terms), graph.formula(place), place.shape)
+            for store, place in places
+            if store.monoid is not None
+        ),
+    )
+
+
+def _columns(terms: Sequence[Symbol]) -> list[int]:
+    """The nodes that pick which columns of the product an element uses. Its batch and row must be its own."""
+    graph, shape = terms[0].graph, terms[0].shape
+    uses = [node for node in graph.nodes_in(*terms) if node.op == "accumulator"]
+    for *rows, column in (use.args for use in uses):
+        own = all(
+            n == 1 or row == graph.coordinate(axis)
+            for axis, (row, n) in enumerate(zip(rows, shape, strict=False), -len(shape))
+        )
+        inputs = [
+            node for node in graph.nodes_in(Symbol(graph, column, ())) if node.op in ("coordinate", "accumulator")
+        ]
+        if not own or any(node != Node("coordinate", i64, (), -1) for node in inputs):
+            raise TraceError(
+                "an epilogue can combine columns of acc, as in acc[..., 0::2] * acc[..., 1::2], but not rows"
+            )
+    return list(dict.fromkeys(use.args[-1] for use in uses))

@@ -1,0 +1,46 @@
+"""Which route each plane and each result takes, under a schedule."""
+
+import math
+
+from ..backends import Target
+from ..kernels.routes_in import AsyncIn, RouteIn, TmaIn, vector_bytes
+from ..kernels.routes_out import PredicatedOut, TmaOut
+from ..kernels.schedule import Schedule
+from ..kernels.writer import Output
+from ..lang import Tensor, TileLayout
+from ..lang.fragment import STRIP
+from .problem import Matrix, Problem
+
+
+def tile_layouts(problem: Problem, schedule: Schedule, side: int) -> list[TileLayout]:
+    """Tiles keep their operand's contiguous axis, so nothing is ever transposed on its way in."""
+    matrix = problem.sides(schedule.swap)[side]
+    return [TileLayout(dtype, (schedule.tile[side], schedule.tile[2]), matrix.inner) for dtype in matrix.dtypes]
+
+
+def direct_route(view: Tensor | None, layout: TileLayout, schedule: Schedule, side: int) -> RouteIn | None:
+    if view is None or 0 in view.shape:
+        return None
+    if schedule.loop == "multistage":
+        return AsyncIn.of(view, layout)
+    return TmaIn.of(view, layout, schedule.cluster[1 - side], schedule.cluster[0] if side == 0 else 1)
+
+
+def _route_out(result: Matrix, shape: tuple[int, int], schedule: Schedule) -> TmaOut | PredicatedOut:
+    (view,), (dtype,) = result.views, result.dtypes
+    layout = TileLayout(dtype, shape, result.inner ^ schedule.swap)
+    if view is None:
+        return PredicatedOut(layout, result.formula, 1, schedule.swap)
+    whole = vector_bytes(view, result.inner) == 16 and result.shape[result.inner - 2] * dtype.itemsize % 16 == 0
+    tma = whole and schedule.loop == "specialised" and TmaOut.of(view.mT if schedule.swap else view, layout)
+    return tma or PredicatedOut(
+        layout, view.generalised(result.inner), 16 // dtype.itemsize if whole else 1, schedule.swap
+    )
+
+
+def output(problem: Problem, schedule: Schedule, target: Target) -> Output:
+    """The way out, but for its reductions. Patches are 128 bytes wide, where that divides a warp's columns."""
+    size = max((result.dtypes[0].itemsize for result in problem.results), default=2)
+    width = math.gcd(schedule.tile[1] // schedule.warps[1], max(128 // size, 32 * (schedule.core == "scalar")))
+    routes = tuple(_route_out(result, (STRIP, width), schedule) for result in problem.results)
+    return Output(problem.epilogue, routes, (), width, schedule.swap, target.has_tma)
