@@ -1,5 +1,6 @@
 """A spec in plain NumPy. It calls the user's own functions on real arrays, and shares nothing with the kernels."""
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -56,33 +57,31 @@ def reference(arguments: Arguments) -> Any:
 
     a, b, operands, fields, _ = arguments.checked().map_arrays(on_host).parts()
     spec = Spec(**fields)
+    operator = spec.operator
     a, b = map(np.asarray, _concrete((a, b), Role.ARRAY, widen=False))
     product_sizes(a.shape, b.shape)
-    widened = _precise(spec.operator.types(a.dtype, b.dtype).accumulator)
+    widened = _precise(operator.types(a.dtype, b.dtype).accumulator)
     with np.errstate(all="ignore"):
         a, b = (_transformed(x, transform, widened) for x, transform in ((a, spec.transform_a), (b, spec.transform_b)))
-        types = spec.operator.types(a.dtype, b.dtype)
-        left, right = (x.astype(_precise(types.accumulator)) for x in (a, b))
-        acc = spec.operator.reference(left if a.ndim > 1 else left[None], right if b.ndim > 1 else right[:, None])
-        acc = acc[..., slice(None) if a.ndim > 1 else 0, slice(None) if b.ndim > 1 else 0].view(_Bounded)
+        types = operator.types(a.dtype, b.dtype)
+        left, right = (operator.widened(x, _precise(types.accumulator)) for x in (a, b))
+        sums = operator.reference(left if a.ndim > 1 else left[None], right if b.ndim > 1 else right[:, None])
+        dropped = (..., *(slice(None) if x.ndim > 1 else 0 for x in (a, b)))
+        acc, *extras = (x[dropped] for x in (sums if operator.extras else [sums]))
+        result = acc = np.asarray(operator.result(acc, types)).view(_Bounded)
         if types.result == boolean and not spec.counts_booleans:
-            acc = acc != 0
-        result = acc
+            result = acc = acc != 0
         if spec.epilogue is not None:
-            result = _concrete(spec.epilogue, Role.STATIC, widen=True)(
-                acc, *_concrete(operands, Role.OPERAND, widen=True)
-            )
-
-        def finished(value: Any, wanted: DType | None) -> np.ndarray:
-            array = np.array(value)
-            if wanted is None and spec.epilogue is None:
-                wanted = types.result
-            return array if wanted is None else array.astype(_precise(wanted))
-
-        if not isinstance(result, tuple):
-            return finished(result, spec.out_dtype)
-        wanted = spec.out_dtype if isinstance(spec.out_dtype, tuple) else [None] * len(result)
-        return tuple(map(finished, result, wanted))
+            epilogue = _concrete(spec.epilogue, Role.STATIC, widen=True)
+            result = epilogue(acc, *_concrete(operands, Role.OPERAND, widen=True))
+        values = list(result) if isinstance(result, tuple) else [result]
+        single = spec.out_dtype if spec.out_dtype is not None or spec.epilogue else types.result
+        wanted = spec.out_dtype if isinstance(spec.out_dtype, tuple) else [single if len(values) == 1 else None]
+        finished = [
+            np.array(value, None if dtype is None else _precise(dtype))
+            for value, dtype in itertools.zip_longest([*values, *extras], wanted)
+        ]
+    return tuple(finished) if isinstance(result, tuple) or extras else finished[0]
 
 
 def _transformed(x: np.ndarray, transform: Any, widened: DType) -> np.ndarray:

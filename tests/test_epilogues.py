@@ -58,6 +58,12 @@ def test_a_long_operand_is_reduced_by_a_whole_block(rng):
     assert total == pytest.approx(weights.sum() + exact(a, a).max()) and where == weights.argmin()
 
 
+def test_a_large_operand_is_reduced_in_two_steps(rng):
+    a, big = small(rng, (4, 4)), small(rng, (300, 1, 200))
+    spec = fg.Gemm(epilogue=lambda acc, x: acc + x.sum(dtype="f4") + x.max((0, 2), keepdims=True)[0])
+    assert_same(spec(a, a, big), exact(a, a) + big.sum(dtype="f8") + big.max())
+
+
 def test_reductions_of_nothing():
     a, b = np.ones((3, 4), "f4"), np.ones((4, 0), "f4")
     assert fg.matmul(a, b, epilogue=lambda acc: acc.sum(1)).tolist() == [0, 0, 0]

@@ -16,7 +16,7 @@ from flexgemm.backends.emulator import EMULATOR
 from flexgemm.backends.emulator.program import lay_out
 from flexgemm.lang import Tile, TileLayout, arange, dtypes, ir, isa, when
 from flexgemm.lang.isa import barriers, copies, matrix, memory, threads, wgmma
-from flexgemm.lang.isa.approximate import APPROXIMATIONS
+from flexgemm.lang.isa.approximate import approximate_divide, flushing_exp2, flushing_reciprocal
 
 from .support import bf16, describe, e4m3, e5m2, exact, run, small
 
@@ -67,12 +67,17 @@ def conversions(dtype):
 def approximations():
     def approximate(x, out):
         t = lang.thread_index()
-        rounded = [APPROXIMATIONS["exp2"](x[t]), APPROXIMATIONS["divide"](x[t], 3.0), x[t].astype("f8") / 7]
+        rounded = [
+            flushing_exp2(x[t]),
+            flushing_reciprocal(x[t] + 99),
+            approximate_divide(x[t], 3.0),
+            x[t].astype("f8") / 7,
+        ]
         for row, value in enumerate(rounded):
             out[row, t] = value
 
     x = np.arange(-16, 16, dtype="f4") * 0.75
-    exercise(approximate, 1, [x], np.float16([np.exp2(x), x / 3, x / 7]))
+    exercise(approximate, 1, [x], np.float16([np.exp2(x), 1 / (x + 99), x / 3, x / 7]))
 
 
 def plain_accesses(size):

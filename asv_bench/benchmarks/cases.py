@@ -108,6 +108,29 @@ def wide(draw: random.Random | None) -> Iterator[Case]:
         yield product("wide", dtype, n, n, n, dtype, "NN")
 
 
+def _min_plus(dtype: str, n: int) -> Trial:
+    import torch
+
+    import flexgemm as fg
+
+    a, b = torch.randint(1, 10_000, (2, n, n), device="cuda").to(getattr(torch, dtype))
+    spec, rows = fg.Gemm(operator=fg.operators.MinPlus()), torch.randperm(n, device="cuda")[:64]
+    x, y = a.float(), b.float()
+
+    def error(result: Any) -> float:
+        return 0.0 if all(torch.equal(result[i], (a[i, :, None] + b).amin(0)) for i in rows) else math.inf
+
+    return Trial({OURS: lambda: spec(a, b), "cuBLAS": lambda: x @ y}, error, _error(x, y))
+
+
+def semirings(draw: random.Random | None) -> Iterator[Case]:
+    """Min-plus. No vendor library has it, so the yardstick is cuBLAS's ordinary float32 product."""
+    n = draw.randrange(2048, 6144) if draw else 4096
+    for dtype in ("float32", "int32", "int16"):
+        build = functools.partial(_min_plus, dtype, n)
+        yield Case("semirings", f"min-plus, {dtype} {n} x {n} x {n}", "NN", build, 2 * n**3, 12 * n**2)
+
+
 def host(draw: random.Random | None) -> Iterator[Case]:
     """The time that a warm call takes to return, with the GPU keeping up."""
     n = 8 * draw.randrange(8, 64) if draw else 256
@@ -115,7 +138,7 @@ def host(draw: random.Random | None) -> Iterator[Case]:
     yield product("host", "two launches", n + 1, n + 1, 1025, "bf16", "NN", clock="host")
 
 
-FAMILIES = {family.__name__: family for family in (squares, llama, odd, mixed, wide, fused, paper, host)}
+FAMILIES = {family.__name__: family for family in (squares, llama, odd, mixed, wide, fused, paper, semirings, host)}
 
 
 def cases(families: list[str] | None = None, seed: int | None = None) -> list[Case]:

@@ -75,12 +75,15 @@ def fold(job: Folding, hopper: bool) -> None:
 
 
 def _folded(job: Folding, monoid: Monoid, result: Value, rank: Value) -> State:
-    dtypes = job.terms.dtypes
-    state = [variable(x, dtype, name="state") for x, dtype in zip(monoid.identity(dtypes), dtypes, strict=True)]
+    identity = monoid.identity(job.terms.dtypes)
+    state = [variable(x, dtype, name="state") for x, dtype in zip(identity, job.terms.dtypes, strict=True)]
     for first in loop(rank, job.count, job.sharers * AT_ONCE, name="first"):
         term = first + job.sharers * arange(AT_ONCE)
         terms = [x.broadcast_to(term.shape) for x in job.terms(job.coordinates(result, term))]
-        folded = monoid.fold(monoid.masked(terms, term < job.count), along(0))
+        present = [
+            np.where(term < job.count, x, np.asarray(none, x.dtype)) for x, none in zip(terms, identity, strict=True)
+        ]
+        folded = monoid.fold(present, along(0))
         for old, new in zip(state, monoid.merge(state, [x[0] for x in folded]), strict=True):
             old[...] = new
     return monoid.fold(state, across(job.sharers - 1) if job.sharers <= WARP else _across_block)

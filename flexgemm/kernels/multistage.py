@@ -18,9 +18,9 @@ def multistage(recipe: Recipe, order: TileOrder, a: Factor, b: Factor, d: Output
     lang.configure(threads=WARP * schedule.team_warps)
     stages, writer = Stages(recipe, a, b), Writer(d, schedule.team_warps)
     block, warp = Group(WARP * schedule.team_warps, lang.thread_index().named("thread")), lang.warp_index()
-    core = stages.core(warp)
     if d.hopper:
         lang.start_early()
+    core = stages.core(warp)
 
     def fetch(slot: Value, work: Work, k: Value) -> None:
         with when(k < work.k_range[1]):
@@ -30,6 +30,7 @@ def multistage(recipe: Recipe, order: TileOrder, a: Factor, b: Factor, d: Output
     for work in order.works():
         for ahead in loop(0, slots - 1, name="ahead"):
             fetch(ahead, work, work.k_range[0] + ahead * depth)
+        operands = writer.read_ahead(work, core.placement)
         state = operator.start(core)
         slot, vacant = variable(0, name="slot"), variable(slots - 1, name="vacant")
         for k in work.steps(depth):
@@ -39,6 +40,6 @@ def multistage(recipe: Recipe, order: TileOrder, a: Factor, b: Factor, d: Output
             operator.step(state, stages.stage(slot, work, k))
             vacant[...] = slot
             slot[...] = np.where(slot == slots - 1, 0, slot + 1)
-        writer.write(warp, work, core.placement, operator.finish(state))
+        writer.write(warp, work, core.placement, operator.finish(state), operands)
         sync_block()  # before the next tile's loads
     writer.close()

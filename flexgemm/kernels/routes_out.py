@@ -1,8 +1,9 @@
 """Routes out: the ways that a warp's patch of results reaches global memory."""
 
 import attrs
+import numpy as np
 
-from ..lang import Tensor, Tile, TileLayout, Value, arange, lane_index, sync_warp, when
+from ..lang import Tensor, Tile, TileLayout, Value, arange, lane_index, sync_warp, variable, when
 from ..lang.formula import Formula
 from ..lang.fragment import Patch
 from ..lang.isa import memory
@@ -75,13 +76,14 @@ class Partials:
         axes = [axis for axis in (0, 1) if self.over[axis]]
         across_columns = patch.arrangement.columns.lanes - 1
         lanes = sum((WARP - 1 - across_columns, across_columns)[axis] for axis in axes)
+        corner = [work.origin[axis] + patch.origin[axis] for axis in (0, 1)]
+        state = variable(state[0], name="terms"), *state[1:]
         for axis in axes:
-            state = self.monoid.masked(state, index[axis] < work.extents[axis])
+            with when(corner[axis] + patch.shape[axis] > work.extents[axis]):
+                neutral = self.monoid.neutral(state[0].dtype)
+                state[0][...] = np.where(index[axis] < work.extents[axis], state[0], neutral)
         state = self.monoid.fold(state, chained(along(*axes), across(lanes)))
-        cell = [
-            (work.origin[axis] + patch.origin[axis]) // patch.shape[axis] if self.over[axis] else index[axis]
-            for axis in (0, 1)
-        ]
+        cell = [corner[axis] // patch.shape[axis] if self.over[axis] else index[axis] for axis in (0, 1)]
         with when(lane_index() & lanes == 0):
             for tensor, values in zip(self.tensors, state, strict=True):
                 tensor[(*work.problem, *cell)] = values

@@ -70,6 +70,7 @@ def consume(stages: Stages, order: TileOrder, cursor: Cursor, turns: Turns | Non
     for work in order.works():
         start, stop = work.k_range
         with when(tiles % 2 == team) if turns else nullcontext():
+            operands = writer.read_ahead(work, core.placement)
             state = operator.start(core)
             if turns:
                 turns.wait(team, tiles)
@@ -83,7 +84,7 @@ def consume(stages: Stages, order: TileOrder, cursor: Cursor, turns: Turns | Non
                 core.settle()
                 with when(stop > start):
                     cursor.release(behind=1)
-            writer.write(warp, work, core.placement, operator.finish(state))
+            writer.write(warp, work, core.placement, operator.finish(state), operands)
         if turns:
             with otherwise():
                 cursor.skip(ceil_div(stop - start, schedule.tile[2]))

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..lang import Tile, TileLayout, Value, allocate, round_up
 from ..lang.dtypes import DType
+from ..lang.formula import Formula
 from ..lang.shared import TILE_ALIGNMENT
 from ..operators import Core, Operator, Stage
 from ..operators.cores import CORES
@@ -21,6 +22,7 @@ class Factor:
 
     planes: tuple[Any, ...]
     routes: tuple[Any, ...]
+    scalars: tuple[tuple[Any, Formula], ...]  # the planes that have no axes
 
 
 @attrs.frozen
@@ -47,7 +49,8 @@ class Stages:
         self.address = allocate(recipe.schedule.stages * stage_bytes(self.layouts), name="stages")
 
     def core(self, warp: Value) -> Core:
-        """The core that multiplies these stages' tiles, for warp `warp` of a team."""
+        """The core that multiplies these stages' tiles, for warp `warp` of a team. Making it reads global memory."""
+        self.scalars = [{name: formula(())[0] for name, formula in x.scalars} for x in (self.left, self.right)]
         schedule, left, right = self.recipe.schedule, self.left.routes[0].layout, self.right.routes[0].layout
         return CORES[schedule.core](warp, schedule.warps, left, right, self.recipe.accumulator, schedule.swap)
 
@@ -63,6 +66,7 @@ class Stages:
     def stage(self, slot: Any, work: Work, k: Value, release: Callable[[], None] = lambda: None) -> Stage:
         """A filled slot, as the operator sees it."""
         tiles, schedule = iter(self._tiles(slot)), self.recipe.schedule
-        left, right = ({name: next(tiles) for name in factor.planes} for factor in (self.left, self.right))
+        factors = zip((self.left, self.right), self.scalars, strict=True)
+        left, right = ({name: next(tiles) for name in factor.planes} | scalars for factor, scalars in factors)
         a, b = (right, left) if schedule.swap else (left, right)
-        return Stage(a, b, np.minimum(work.k_range[1] - k, schedule.tile[2]), release)
+        return Stage(a, b, k, np.minimum(work.k_range[1] - k, schedule.tile[2]), release)

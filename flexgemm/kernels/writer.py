@@ -1,5 +1,6 @@
 """The epilogue. It runs a patch at a time, each warp on its own: registers, formula, a small shared tile, the route."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,6 +16,8 @@ from .stages import stage_bytes
 
 HEAVY = 24  # instructions an element, past which the patches are a loop: unrolled, they compile slowly and spill
 
+Operands = tuple[list[int], list[Value]]  # reads of the epilogue that are made early: their nodes, and their values
+
 
 @attrs.frozen
 class Output:
@@ -24,6 +27,7 @@ class Output:
     routes: tuple[TmaOut | PredicatedOut, ...]
     partials: tuple[Partials, ...]
     width: int  # of a patch
+    spare_registers: int  # that the main loop leaves a thread
     swap: bool
     hopper: bool  # `stmatrix` exists
 
@@ -46,19 +50,45 @@ class Writer:
         self.output = output
         self.address = allocate(warps * output.bytes_per_warp, name="patches")
 
-    def write(self, warp: Value, work: Work, placement: Placement, acc: Value | Sequence[Value]) -> None:
+    def _run(self, placement: Placement) -> tuple[int, int]:
+        return -2 if self.output.swap else -1, placement.arrangement.columns.run
+
+    def read_ahead(self, work: Work, placement: Placement) -> Operands:
+        """Begin the epilogue's loads before the products, as far as spare registers allow, to hide their latency."""
+        formula, (rows, columns), (along, run) = self.output.epilogue, placement.held, self._run(placement)
+
+        def registers(number: int) -> float:
+            axes, tensor = formula.axes(number), formula.arguments[formula.nodes[number].detail]
+            paired = tensor.whole and along in axes and run > 1 and tensor.is_contiguous_along(max(along, -tensor.ndim))
+            count = (columns if along in axes else 1) * (rows if -3 - along in axes else 1)
+            return float(count * max(tensor.dtype.itemsize, 2 if paired else 4) / 4)
+
+        reads = [n for n, node in enumerate(formula.nodes) if node.op == "read" and not formula.uses_accumulator(n)]
+        reads.sort(key=registers)
+        totals = itertools.accumulate(map(registers, reads))
+        early = [number for number, total in zip(reads, totals, strict=True) if total <= self.output.spare_registers]
+        if not early:
+            return early, []
+        comment("The epilogue's operands")
+        index = [origin + offsets for origin, offsets in zip(work.origin, placement.coordinates(), strict=True)]
+        coordinates = (*work.problem, *index[:: -1 if self.output.swap else 1])
+        return early, attrs.evolve(formula, outputs=tuple(early))(coordinates, run=(along, run))
+
+    def write(
+        self, warp: Value, work: Work, placement: Placement, acc: Value | Sequence[Value], operands: Operands
+    ) -> None:
         """Run the epilogue on this warp's share of a tile, and store the results."""
-        output = self.output
+        output, run, sums = self.output, self._run(placement), [acc] if isinstance(acc, Value) else list(acc)
+        epilogue = output.epilogue.given(operands[0], len(sums))
         buffers = (self.address + warp * output.bytes_per_warp).named("buffers")
-        run = -2 if output.swap else -1, placement.arrangement.columns.run
         if output.asynchronous and placement.count(output.width) * len(output.routes) % 2:
             tma_stores.wait()  # the last tile ended on the buffer that this one starts on
-        for number, patch, values in self._patches(placement, [acc] if isinstance(acc, Value) else acc):
+        for number, patch, values in self._patches(placement, [*sums, *operands[1]]):
             comment("Epilogue, one patch")
             row, column = (work.origin[axis] + patch.origin[axis] for axis in (0, 1))
             i, j = patch.arrangement.coordinates(patch.shape)
             index = row + i, column + j
-            results = iter(output.epilogue((*work.problem, *index[:: -1 if output.swap else 1]), values, run))
+            results = iter(epilogue((*work.problem, *index[:: -1 if output.swap else 1]), values, run))
             for at, route in enumerate(output.routes):
                 turn = (number * len(output.routes) + at) % (1 + output.asynchronous)
                 tile = Tile(route.layout, buffers + turn * output.buffer_bytes)

@@ -12,7 +12,7 @@ import numpy as np
 
 from .arguments import Long, Size
 from .dtypes import NARROW_FLOATS, DType, f32, i32, i64, unsigned
-from .isa.approximate import APPROXIMATIONS
+from .isa.approximate import EXPONENTIALS, approximate_divide, exponential, flushing_reciprocal, negligible_exponential
 from .tensor import Tensor
 from .value import Value, apply, as_value
 
@@ -70,6 +70,20 @@ class Formula:
                 varying.add(number)
         nodes = (self.nodes[number] for number in varying if self.nodes[number].op != "accumulator")
         return sum(_WEIGHTS.get(node.op, 1) * (2 if node.dtype.itemsize == 8 else 1) for node in nodes)
+
+    def axes(self, *roots: int) -> set[int]:
+        """The coordinates that these nodes depend on."""
+        return {self.nodes[n].detail for n in needed(self.nodes, roots) if self.nodes[n].op == "coordinate"}
+
+    def uses_accumulator(self, root: int) -> bool:
+        return any(self.nodes[number].op == "accumulator" for number in needed(self.nodes, [root]))
+
+    def given(self, known: Sequence[int], first: int) -> "Formula":
+        """With these nodes' values to be passed as further accumulators, numbered from `first`."""
+        nodes = list(self.nodes)
+        for position, number in enumerate(known, first):
+            nodes[number] = Node("accumulator", nodes[number].dtype, (), position)
+        return attrs.evolve(self, nodes=tuple(nodes))
 
     def view(self, shape: Sequence[int]) -> Tensor | None:
         """The strided array that a formula of one output is, if it is an affine read that is always in range."""
@@ -157,12 +171,23 @@ class Formula:
                 i64,
             ):  # C's ints need not wrap; NumPy's do
                 value = apply(op, *(x.view(unsigned(dtype.itemsize)) for x in operands)).view(dtype)
-            elif approximate and dtype == f32 and op in APPROXIMATIONS:
-                value = APPROXIMATIONS[op](*operands)
+            elif approximate and dtype == f32 and op in EXPONENTIALS:
+                value = exponential(op, *operands)
+            elif approximate and dtype == f32 and op == "divide":
+                value = self._quotient(node, values)
             else:
                 value = apply(op, *operands)
             values[number] = value
         return values
+
+    def _quotient(self, node: Node, values: dict[int, Any]) -> Any:
+        """Most activations divide by `1 + exp(x)`, which needs no care for tiny divisors."""
+        numerator, divisor = values[node.args[0]], self.nodes[node.args[1]]
+        for one, power in (divisor.args, divisor.args[::-1]) if divisor.op == "add" else ():
+            if self.nodes[one].op == "constant" and values[one] == 1 and self.nodes[power].op in EXPONENTIALS:
+                name, (x,) = self.nodes[power].op, self.nodes[power].args
+                return numerator * flushing_reciprocal(1 + negligible_exponential(name, values[x]))
+        return approximate_divide(numerator, values[node.args[1]])
 
     def _read(self, node: Node, index: list[Any], axis: int, run: int) -> Value:
         tensor: Tensor = self.arguments[node.detail]

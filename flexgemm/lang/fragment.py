@@ -78,6 +78,12 @@ class Placement:
         """The shape of one lane's share."""
         return self.shape[0] // self.arrangement.rows.lanes, self.shape[1] // self.arrangement.columns.lanes
 
+    def coordinates(self) -> tuple[Value, Value]:
+        """This lane's rows of the block's tile, as a column, and its columns."""
+        rows, columns = self.arrangement.coordinates((STRIP, self.shape[1]))
+        strips = rows + arange(self.shape[0] // STRIP)[:, None, None] * self.pitch
+        return self.origin[0] + strips.reshape(-1, 1), self.origin[1] + columns
+
     def count(self, width: int) -> int:
         """How many patches of this width it has. They are numbered along the strips."""
         return self.shape[0] // STRIP * (self.shape[1] // width)

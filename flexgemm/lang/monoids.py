@@ -6,8 +6,8 @@ from typing import Any
 import attrs
 import numpy as np
 
-from .dtypes import FLOATS, DType, boolean
-from .isa.approximate import fast_exp
+from .dtypes import FLOATS, DType, boolean, f32, i32
+from .isa.approximate import negligible_exponential
 from .isa.threads import lane_index, shuffle
 from .value import Value, stack
 
@@ -44,9 +44,9 @@ class Monoid:
     def finish(self, state: State) -> Any:
         return state[0]
 
-    def masked(self, state: State, present: Any) -> State:
-        identity = self.identity([x.dtype for x in state])
-        return [np.where(present, x, np.asarray(neutral, x.dtype)) for x, neutral in zip(state, identity, strict=True)]
+    def neutral(self, dtype: DType) -> np.ndarray:
+        """The element that changes no result, whatever its position."""
+        return np.asarray(self.identity([dtype, i32])[0], dtype)
 
     def merge(self, first: State, second: State) -> State:
         return [x[0] for x in self.fold([stack(pair) for pair in zip(first, second, strict=True)], along(0))]
@@ -87,7 +87,8 @@ class LogSumExp(Monoid):
     def fold(self, state: State, reduce: Reduce) -> State:
         x, weight = state
         largest = reduce(np.maximum, x)
-        return largest, reduce(np.add, weight * fast_exp(x - np.where(np.isfinite(largest), largest, 0)))
+        x = x - np.where(np.isfinite(largest), largest, 0)
+        return largest, reduce(np.add, weight * (negligible_exponential("exp", x) if x.dtype == f32 else np.exp(x)))
 
     def finish(self, state: State) -> Any:
         return state[0] + np.log(state[1])

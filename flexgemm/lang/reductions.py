@@ -16,6 +16,8 @@ from .tensor import Tensor
 if TYPE_CHECKING:
     from .symbol import Symbol
 
+MANY = 2**15  # terms, past which one block is too few, and an operand's rows are reduced first
+
 
 @attrs.frozen(eq=False)
 class Derived:
@@ -33,10 +35,15 @@ def _reduce(
     count = math.prod(x.shape[at] for at in axes)
     if count == 0 and monoid.ufunc.identity is None and not isinstance(monoid, LogSumExp):
         raise ValueError(f"an empty axis has no {monoid.ufunc.__name__}")
+    long = [at for at in axes if x.shape[at] > 1]
+    if len(long) > 1 and count > MANY and not isinstance(monoid, ArgExtreme) and not x.graph.uses_accumulator(x):
+        rows = _reduce(x.astype(dtype), monoid, f32 if dtype in NARROW_FLOATS else dtype, long[-1], keepdims=True)
+        return _reduce(rows, monoid, rows.dtype, axis, keepdims, dtype)
     coordinates, position = x.graph.indices(x.shape), x.constant(0)
     for order, at in enumerate(axes):
         position = position * Long(x.shape[at]) + coordinates[at] if order else coordinates[at]
-    position = position.astype(i32 if count < 2**31 - 2**16 else i64).broadcast_to(x.shape)
+    reach = count * (1 if len(axes) == 1 else 512)  # a tile's padding has positions too, which must not wrap
+    position = position.astype(i32 if reach < 2**31 - 2**16 else i64).broadcast_to(x.shape)
     terms = monoid.lift(x.astype(dtype).astype(f32 if dtype in NARROW_FLOATS else dtype), position)
     tensor = x.graph.scratch(result or dtype, [1 if at in axes else extent for at, extent in enumerate(x.shape)])
     x.graph.derived.append(Derived(tensor, monoid, tuple(terms)))

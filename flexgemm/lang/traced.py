@@ -87,6 +87,10 @@ class Traced(NDArrayOperatorsMixin):
         return len(self.shape)
 
     @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
     def size(self) -> int:
         return math.prod(self.shape)
 

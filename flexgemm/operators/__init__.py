@@ -2,5 +2,19 @@
 
 from .base import Accumulator, Core, Operator, Stage, Types
 from .product import Product
+from .semiring import MaxMin, OrAnd, Semiring
+from .tropical import MaxPlus, MinPlus
 
-__all__ = ["Accumulator", "Core", "Operator", "Product", "Stage", "Types"]
+__all__ = [
+    "Accumulator",
+    "Core",
+    "MaxMin",
+    "MaxPlus",
+    "MinPlus",
+    "Operator",
+    "OrAnd",
+    "Product",
+    "Semiring",
+    "Stage",
+    "Types",
+]

@@ -1,7 +1,7 @@
 """The operator contract. An operator is the mathematics; a core is the hardware that it runs on."""
 
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, Protocol
 
 import attrs
 import numpy as np
@@ -42,7 +42,18 @@ class Core(Protocol):
     def busy(self) -> bool:
         """Whether products have been begun, and not waited for, at this point of the trace."""
 
+    @property
+    def dtype(self) -> DType:
+        """The accumulator's type."""
+
     def accumulator(self) -> Accumulator: ...
+
+    def terms(self, a: Tile, b: Tile, depth: Any, *, compact: bool = False) -> Iterator[tuple[Value, Value, Any]]:
+        """A kernel loop over k up to `depth`, on the scalar core: this thread's elements of `a` and `b`, and k.
+
+        The elements are widened to `dtype`, and broadcast against each other to `placement.held`. The loop is
+        unrolled, unless `compact` asks to save registers instead.
+        """
 
     def settle(self, pending: int = 0) -> None:
         """Wait for the products of all but the last `pending` stages."""
@@ -52,8 +63,9 @@ class Core(Protocol):
 class Stage:
     """One step along K, in shared memory. Each plane is a tile of (rows of A, or columns of B) x K; padding is zero."""
 
-    a: dict[str, Tile]
-    b: dict[Any, Tile]
+    a: dict[Any, Any]
+    b: dict[Any, Any]
+    start: Any  # the k of the tiles' first column
     depth: Any  # how much of the tiles' K is inside the problem
     release: Callable[[], None]  # call it to let the stage be refilled before `step` ends; it waits for its products
 
@@ -67,6 +79,13 @@ class Operator(Component):
     """
 
     __slots__ = ()
+
+    tensor_cores: ClassVar[bool] = True  # false for an operator that needs `Core.terms`
+
+    @property
+    def extras(self) -> tuple[DType, ...]:
+        """The types of any results that `finish` gives after `acc`. A call returns them after the epilogue's."""
+        return ()
 
     @property
     def accumulators(self) -> int:
@@ -84,11 +103,16 @@ class Operator(Component):
             return Types(common, common, common)
         return Types(i32, i32, i32 if common != boolean and a.itemsize == b.itemsize == 1 else common)
 
+    def widened(self, x: Any, dtype: DType) -> Any:
+        """An operand as `reference` gets it."""
+        return x.astype(dtype)
+
     def planes(self, x: Any, types: Types) -> dict[str, Any]:
         """The named tiles that a stage holds for an operand `x`, each a NumPy function of it.
 
         Planes that are all float16, or all bfloat16, go to the tensor cores.
-        A plane that is `x` itself is loaded straight from `x`'s memory.
+        A plane that is `x` itself is loaded straight from `x`'s memory. One with no axes, such as a reduction
+        of `x`, is computed beforehand, and a stage holds it as a value.
         """
         return {"value": x.astype(types.factor) if types.factor in HALVES else x}
 
@@ -99,10 +123,13 @@ class Operator(Component):
         state.add_product(stage.a["value"], stage.b["value"])
 
     def finish(self, state: Any) -> Any:
-        """This thread's share of the result, which the epilogue sees as `acc`."""
+        """This thread's share of the sum, or a tuple of that and the `extras`."""
         return state.read()
 
-    def reference(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    def result(self, acc: Any, types: Types) -> Any:
+        """A NumPy function of the finished sum, which is what the epilogue sees."""
+        return acc
+
+    def reference(self, a: np.ndarray, b: np.ndarray) -> Any:
         """The same result in NumPy, for batches of matrices: of float64, or of the accumulator's integer type."""
-        product: np.ndarray = a @ b
-        return product
+        return a @ b

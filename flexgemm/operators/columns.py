@@ -22,6 +22,10 @@ class Columns(Operator):
     def accumulators(self) -> int:
         return self.count * self.operator.accumulators
 
+    @property
+    def tensor_cores(self) -> bool:  # type: ignore[override]
+        return self.operator.tensor_cores
+
     def start(self, core: Core) -> Any:
         return [self.operator.start(core) for _ in range(self.count)]
 
@@ -32,4 +36,5 @@ class Columns(Operator):
             self.operator.step(sums, attrs.evolve(stage, b=b, release=release))
 
     def finish(self, state: Any) -> Any:
-        return [self.operator.finish(sums) for sums in state]
+        finished = [self.operator.finish(sums) for sums in state]
+        return [x for sums in finished for x in sums] if self.operator.extras else finished

@@ -6,6 +6,7 @@ from ..backends import Target
 from ..kernels.schedule import Schedule
 from ..kernels.specialised import REGISTER_FILE, registers
 from ..kernels.stages import stage_bytes
+from ..kernels.writer import HEAVY
 from ..lang.isa.threads import WARP
 from .problem import Problem
 from .routing import output, tile_layouts
@@ -31,12 +32,20 @@ def register_limit(schedule: Schedule) -> int:
     return min(255, REGISTER_FILE // (WARP * schedule.team_warps))
 
 
+def spare_registers(problem: Problem, schedule: Schedule) -> int:
+    """Those that the epilogue's operands can wait in. Cores that load fragments leave none."""
+    working = 24 if problem.epilogue.weight <= HEAVY else 96
+    return max(0, register_limit(schedule) - accumulator_registers(problem, schedule) - working) * (
+        schedule.core == "wgmma"
+    )
+
+
 def objections(problem: Problem, schedule: Schedule, target: Target) -> Iterator[str]:
     """The rules that `schedule` breaks, its stages apart. Later ones assume the earlier, so stop at the first."""
     (m, n, k), (down, across) = schedule.tile, schedule.warps
     if schedule.core != "scalar" and not problem.suits_tensor_cores:
         given = " and ".join(map(str, (*problem.a.dtypes, *problem.b.dtypes)))
-        yield f"the {schedule.core} core needs float16 or bfloat16 planes, not {given}"
+        yield f"the {schedule.core} core needs sums of products of float16 or bfloat16 planes; these are {given}"
     if m % (16 * down) or n % (16 * across) or k % 16 or max(m, n, k) > 256:
         yield f"tile {schedule.tile} must be at most 256 each way, and give {down} x {across} warps multiples of 16"
     if schedule.core == "wgmma" and (schedule.loop != "specialised" or down % 4):

@@ -23,6 +23,7 @@ from ..lang.symbol import Graph
 from ..lang.tensor import row_major
 from ..memo import memoised
 from .choosing import choose
+from .legality import spare_registers
 from .problem import Fold, Job, Matrix, Problem, Reduction
 from .routing import direct_route, output, tile_layouts
 
@@ -94,7 +95,9 @@ class _Lowering:
             names = dict(zip("AB", routes[:: -1 if schedule.swap else 1], strict=True))
             names["D"] = ", ".join(filter(None, [_names(results.routes), "partial reductions" * bool(partials)]))
             self.passes.append(Pass(problem, schedule, names, len(self.launches)))
-            self._main_loop(problem, schedule, factors, attrs.evolve(results, partials=tuple(x for x, _ in partials)))
+            spare = spare_registers(problem, schedule)
+            results = attrs.evolve(results, partials=tuple(x for x, _ in partials), spare_registers=spare)
+            self._main_loop(problem, schedule, factors, results)
         for _, merge in partials:
             self.fold(merge)
 
@@ -122,7 +125,8 @@ class _Lowering:
             route or Gathered(layout, matrix.formula.only(plane), *map(Size, matrix.shape[-2:]))
             for plane, (route, layout) in enumerate(zip(routes, layouts, strict=True))
         ]
-        return Factor(problem.planes[side ^ schedule.swap], tuple(routes)), "packed, then " * packed + _names(routes)
+        factor = Factor(problem.planes[side ^ schedule.swap], tuple(routes), problem.scalars[side ^ schedule.swap])
+        return factor, "packed, then " * packed + _names(routes)
 
     def _pack(self, matrix: Matrix, packings: list[Packing]) -> list[Tensor]:
         """Make room for a matrix's planes, and give the arrays that they will be."""

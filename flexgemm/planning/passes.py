@@ -4,7 +4,7 @@ A reduction's result must be whole before anything reads it, so what depends on 
 is computed again for each pass that needs it, and never stored.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
@@ -20,24 +20,27 @@ from ..operators.columns import Columns
 from .problem import Fold, Job, Matrix, Problem, Reduction
 
 
-@attrs.frozen(eq=False)
 class Factors:
-    a: Symbol
-    b: Symbol
-    batch: tuple[int, ...]
-    operator: Operator
-    identity: object
-    types: Types
+    """The two operands, as the operator's planes: of A as M x K, and of B as N x K."""
+
+    def __init__(
+        self, a: Symbol, b: Symbol, batch: tuple[int, ...], operator: Operator, identity: object, types: Types
+    ) -> None:
+        self.a, self.b, self.batch, self.operator, self.identity, self.types = a, b, batch, operator, identity, types
+        self.planes: list[dict[Any, Symbol]] = []
+        self.scalars: list[dict[Any, Symbol]] = []
+        for x in (a if a.ndim > 1 else a[None], b.mT if b.ndim > 1 else b[None]):
+            planes = {name: x.graph.symbol(plane) for name, plane in operator.planes(x, types).items()}
+            self.planes.append({name: y.broadcast_to((*batch, *x.shape[-2:])) for name, y in planes.items() if y.ndim})
+            self.scalars.append({name: y for name, y in planes.items() if not y.ndim})
+
+    @property
+    def symbols(self) -> list[Symbol]:
+        return [x for group in (*self.planes, *self.scalars) for x in group.values()]
 
     def as_matrices(self, x: Symbol) -> Symbol:
         """With the axes that a vector's product lacks."""
         return x[..., slice(None) if self.a.ndim > 1 else None, slice(None) if self.b.ndim > 1 else None]
-
-    def planes(self) -> Iterator[dict[str, Symbol]]:
-        """Of A as M x K, and of B as N x K."""
-        for x in (self.a if self.a.ndim > 1 else self.a[None], self.b.mT if self.b.ndim > 1 else self.b[None]):
-            planes = self.operator.planes(x, self.types).items()
-            yield {name: x.graph.symbol(plane).broadcast_to((*self.batch, *x.shape[-2:])) for name, plane in planes}
 
 
 @attrs.frozen(eq=False)
@@ -58,7 +61,7 @@ def arrange(factors: Factors, results: Sequence[Store]) -> Job:
     graph = factors.a.graph
 
     def needs(store: Store) -> set[Derived]:
-        return graph.derived_in(*store.terms, *[factors.a, factors.b] * graph.uses_accumulator(*store.terms))
+        return graph.derived_in(*store.terms, *factors.symbols * graph.uses_accumulator(*store.terms))
 
     waiting = {store: needs(store) for store in results}
     for derived in reversed(graph.derived):
@@ -106,7 +109,8 @@ def _redirected(result: Store, reduction: Derived) -> Symbol | None:
 
 def _pass(factors: Factors, stores: list[Store]) -> Problem:
     graph, operator = factors.a.graph, factors.operator
-    a, b = factors.planes()
+    a, b = factors.planes
+    scalars = [{name: graph.formula(x) for name, x in side.items()} for side in factors.scalars]
     (*_, m, k), n = next(iter(a.values())).shape, next(iter(b.values())).shape[-2]
     rank = len(factors.batch) + (factors.a.ndim > 1) + (factors.b.ndim > 1)
     if len(stores[0].shape) != rank or factors.as_matrices(stores[0].terms[0]).shape[:-1] != (*factors.batch, m):
@@ -127,12 +131,15 @@ def _pass(factors: Factors, stores: list[Store]) -> Problem:
             for which, column in enumerate(picked)
             for name, plane in b.items()
         }
+        scalars[1] = {(which, name): x for which in range(len(columns)) for name, x in scalars[1].items()}
         operator = Columns(operator, len(columns))
     elif len(columns) > 1:  # there is one column, spelled in several ways
         columns = []
 
     def numbered(node: Node) -> Node:
-        return node._replace(detail=columns.index(node.args[-1])) if node.op == "accumulator" and columns else node
+        if node.op != "accumulator" or not columns:
+            return node
+        return node._replace(detail=columns.index(node.args[-1]) * (1 + len(factors.operator.extras)) + node.detail)
 
     epilogue: Formula = graph.formula(*(term.rewritten(numbered) for term in terms))
     places = [(store, factors.as_matrices(store.place)) for store in stores]
@@ -140,6 +147,7 @@ def _pass(factors: Factors, stores: list[Store]) -> Problem:
         Matrix.of(graph.formula(*a.values()), (*factors.batch, m, k)),
         Matrix.of(graph.formula(*planes.values()), (*factors.batch, shape[-1], k)),
         (tuple(a), tuple(planes)),
+        (tuple(scalars[0].items()), tuple(scalars[1].items())),
         operator,
         factors.identity,
         factors.types.accumulator,

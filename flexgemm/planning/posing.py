@@ -43,14 +43,18 @@ def pose(spec: Spec, a: Any, b: Any, operands: tuple[Any, ...], out: Any, identi
     types = operator.types(a.dtype, b.dtype)
 
     # Vectors become matrices for the kernel, while the epilogue sees the shape that the caller gets.
-    acc = graph.array("accumulator", types.accumulator, (*batch, m, n), 0)
-    acc = acc[..., slice(None) if a.ndim > 1 else 0, slice(None) if b.ndim > 1 else 0].copy()
-    values, several = _epilogue(acc, types, spec, operands)
+    acc, *extras = (
+        graph.array("accumulator", dtype, (*batch, m, n), at)[..., *(slice(None) if x.ndim > 1 else 0 for x in (a, b))]
+        for at, dtype in enumerate((types.accumulator, *operator.extras))
+    )
+    values, several = _epilogue(operator.result(acc.copy(), types), types, spec, operands)
+    wanted_types = _wanted(spec, values, len(extras))
+    values, several = [*values, *(extra.astype(extra.dtype) for extra in extras)], several or bool(extras)
 
     names = [f"out[{at}]" if several else "out" for at in range(len(values))]
     outs = [None] * len(values) if out is None else _each(out, len(values), "out")
     stores = []
-    for at, (value, given, name, wanted) in enumerate(zip(values, outs, names, _wanted(spec, values), strict=True)):
+    for at, (value, given, name, wanted) in enumerate(zip(values, outs, names, wanted_types, strict=True)):
         natural = _natural_type(value, types, spec)
         if out is None:
             place = graph.symbol(Tensor.of(Slot(free_slot + at), natural if wanted is None else wanted, value.shape))
@@ -132,7 +136,7 @@ def _transformed(x: Symbol, transform: Any, widened: DType, name: str) -> Symbol
 def _epilogue(acc: Symbol, types: Types, spec: Spec, operands: tuple[Any, ...]) -> tuple[list[Symbol], bool]:
     graph, epilogue = acc.graph, spec.epilogue
     if types.result == boolean and not spec.counts_booleans:
-        acc = acc != 0
+        acc = acc if acc.dtype == boolean else acc != 0
     if epilogue is None and operands:
         raise TypeError(f"{len(operands)} operands were given after a and b, but no epilogue to take them")
     if epilogue is None:
@@ -173,14 +177,15 @@ def _is_rounded(value: Symbol) -> bool:
 
 
 def _natural_type(value: Symbol, types: Types, spec: Spec) -> DType:
-    return types.result if spec.epilogue is None or (types.result in FLOATS and _is_rounded(value)) else value.dtype
+    plain = spec.epilogue is None and not value.final
+    return types.result if plain or (types.result in FLOATS and _is_rounded(value)) else value.dtype
 
 
-def _wanted(spec: Spec, values: Sequence[Symbol]) -> list[DType | None]:
+def _wanted(spec: Spec, values: Sequence[Symbol], extras: int) -> list[DType | None]:
     """Among several results, a single `out_dtype` is for those that would be rounded to the product's type."""
     if type(spec.out_dtype) is tuple:
-        return _each(spec.out_dtype, len(values), "out_dtype")
-    return [spec.out_dtype if len(values) == 1 or _is_rounded(value) else None for value in values]
+        return _each(spec.out_dtype, len(values) + extras, "out_dtype")
+    return [spec.out_dtype if len(values) == 1 or _is_rounded(value) else None for value in values] + [None] * extras
 
 
 def _check_type(given: DType, natural: DType, wanted: DType | None, name: str) -> None:

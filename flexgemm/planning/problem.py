@@ -7,7 +7,7 @@ import attrs
 
 from ..lang import Tensor, round_up
 from ..lang.dtypes import HALVES, DType, f32
-from ..lang.formula import Formula, needed
+from ..lang.formula import Formula
 from ..lang.monoids import Monoid
 from ..operators import Operator
 
@@ -19,13 +19,9 @@ def _contiguous_axis(formula: Formula, default: int) -> int:
         tensor = formula.arguments[read.detail]
         moving = [axis for axis in range(tensor.ndim) if tensor.shape[axis] > 1 and tensor.strides[axis]]
         for axis in sorted(moving, key=lambda axis: abs(tensor.strides[axis])):
-            if axes := _coordinates(formula, read.args[axis]) & {-1, -2}:
+            if axes := formula.axes(read.args[axis]) & {-1, -2}:
                 return default if len(axes) == 2 else axes.pop() + 2
     return default
-
-
-def _coordinates(formula: Formula, *roots: int) -> set[int]:
-    return {formula.nodes[n].detail for n in needed(formula.nodes, roots) if formula.nodes[n].op == "coordinate"}
 
 
 @attrs.frozen(cache_hash=True)
@@ -53,7 +49,7 @@ class Matrix:
     @property
     def distinct_shape(self) -> tuple[int, ...]:
         """The shape, with 1 for each axis of the batch along which the matrix is the same."""
-        used = _coordinates(self.formula, *self.formula.outputs)
+        used = self.formula.axes(*self.formula.outputs)
 
         def varies(axis: int) -> bool:
             return axis in used and any(view is None or view.strides[axis] for view in self.views)
@@ -76,6 +72,7 @@ class Problem:
     a: Matrix  # M x K
     b: Matrix  # N x K
     planes: tuple[tuple[Any, ...], tuple[Any, ...]]
+    scalars: tuple[Any, Any]  # see `Factor`
     operator: Operator
     identity: object  # see `Recipe`
     accumulator: DType
@@ -98,12 +95,12 @@ class Problem:
     @property
     def formulas(self) -> tuple[Formula, ...]:
         places = (*(result.formula for result in self.results), *(reduction.place for reduction in self.reductions))
-        return self.epilogue, self.a.formula, self.b.formula, *places
+        return self.epilogue, self.a.formula, self.b.formula, *places, *(x for side in self.scalars for _, x in side)
 
     @property
     def suits_tensor_cores(self) -> bool:
         types = {*self.a.dtypes, *self.b.dtypes}
-        return self.accumulator == f32 and len(types) == 1 and types <= set(HALVES)
+        return self.operator.tensor_cores and self.accumulator == f32 and len(types) == 1 and types <= set(HALVES)
 
     def sides(self, swap: bool) -> tuple[Matrix, Matrix]:
         """The operands that supply a tile's rows, and its columns."""

@@ -39,8 +39,8 @@ def _route_out(result: Matrix, shape: tuple[int, int], schedule: Schedule) -> Tm
 
 
 def output(problem: Problem, schedule: Schedule, target: Target) -> Output:
-    """The way out, but for its reductions. Patches are 128 bytes wide, where that divides a warp's columns."""
+    """The way out, less its reductions and registers. Patches are 128 bytes wide, if a warp's columns allow."""
     size = max((result.dtypes[0].itemsize for result in problem.results), default=2)
     width = math.gcd(schedule.tile[1] // schedule.warps[1], max(128 // size, 32 * (schedule.core == "scalar")))
     routes = tuple(_route_out(result, (STRIP, width), schedule) for result in problem.results)
-    return Output(problem.epilogue, routes, (), width, schedule.swap, target.has_tma)
+    return Output(problem.epilogue, routes, (), width, 0, schedule.swap, target.has_tma)

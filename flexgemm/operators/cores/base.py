@@ -1,5 +1,6 @@
 """What the cores share: a grid of warps over the block's tile."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from ...lang import Tile, TileLayout, Value, variable
@@ -37,6 +38,9 @@ class WarpGrid:
     def multiply(self, total: Value, left: Tile, right: Tile) -> None:
         """Add this thread's share of `left @ right.T` to `total`."""
         raise NotImplementedError
+
+    def terms(self, a: Tile, b: Tile, depth: Any, *, compact: bool = False) -> Iterator[tuple[Value, Value, Any]]:
+        raise TypeError("only the scalar core has `terms`: give the operator `tensor_cores = False`")
 
     def settle(self, pending: int = 0) -> None:
         pass

@@ -1,13 +1,16 @@
 """Plain arithmetic, for any type: each lane sums the outer products of its rows and its columns."""
 
 import math
+from collections.abc import Iterator
+from typing import Any
 
-from ...lang import Tile, TileLayout, Value, arange, fma, loop
+from ...lang import Tile, TileLayout, Value, arange, fma, loop, otherwise, when
 from ...lang.fragment import Arrangement, Placement, Spread
 from .base import WarpGrid
 
 LANES = (4, 8)
 STEP = 4  # values of K that are loaded at a time
+UNROLL = 2
 
 
 class ScalarCore(WarpGrid):
@@ -25,19 +28,35 @@ class ScalarCore(WarpGrid):
         return Placement(self.arrangement, self.origin, self.shape)
 
     def multiply(self, total: Value, left: Tile, right: Tile) -> None:
+        for x, y, _ in self._terms(left, right, self.depth, STEP):
+            total[...] = fma(x, y, total)
+
+    def terms(self, a: Tile, b: Tile, depth: Any, *, compact: bool = False) -> Iterator[tuple[Value, Value, Any]]:
+        """It never touches the padding, which only the ordinary product can ignore."""
+
+        def oriented(extent: Any, step: int) -> Iterator[tuple[Value, Value, Any]]:
+            return ((*self.sides(x, y), k) for x, y, k in self._terms(*self.sides(a, b), extent, step))
+
+        if not compact:
+            with when(depth == self.depth):
+                yield from oriented(self.depth, STEP)
+        with when(True) if compact else otherwise():
+            yield from oriented(depth, 1)
+
+    def _terms(self, left: Tile, right: Tile, depth: Any, step: int) -> Iterator[tuple[Value, Value, Any]]:
         i, j = self.arrangement.coordinates(self.shape)
         rows, columns = (self.origin[0] + i[:, 0]).named("rows"), (self.origin[1] + j).named("columns")
-        for k in loop(0, self.depth, STEP, name="k", unroll=2):
-            a = self._load(left, rows, self.arrangement.rows.run, k).named("a")
-            b = self._load(right, columns, self.arrangement.columns.run, k).named("b")
-            for step in range(STEP):
-                total[...] = fma(a[:, step, None], b[:, step], total)
+        for k in loop(0, depth, step, name="k", unroll=UNROLL if step > 1 else 1):
+            a = self._load(left, rows, self.arrangement.rows.run, k, step).named("a")
+            b = self._load(right, columns, self.arrangement.columns.run, k, step).named("b")
+            for offset in range(step):
+                yield a[:, offset, None], b[:, offset], k + offset
 
-    def _load(self, tile: Tile, rows: Value, run: int, k: Value) -> Value:
-        """These rows of a tile, from `k` on, as (rows, STEP)."""
-        count = math.gcd(STEP if tile.layout.inner else run, 16 // tile.dtype.itemsize)
+    def _load(self, tile: Tile, rows: Value, run: int, k: Value, step: int) -> Value:
+        """These rows of a tile, from `k` on, as (rows, step)."""
+        count = math.gcd(step if tile.layout.inner else run, 16 // tile.dtype.itemsize)
         if tile.layout.inner:
-            values = tile.read(rows[:, None], k + arange(0, STEP, count), count).reshape(-1, STEP)
+            values = tile.read(rows[:, None], k + arange(0, step, count), count).reshape(-1, step)
         else:
-            values = tile.read(rows[::count], k + arange(STEP)[:, None], count).reshape(STEP, -1).T
+            values = tile.read(rows[::count], k + arange(step)[:, None], count).reshape(step, -1).T
         return values.astype(self.dtype)

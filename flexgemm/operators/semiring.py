@@ -1,0 +1,112 @@
+"""Products in other arithmetic: any way to combine two elements, and any way to combine the results."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import attrs
+import numpy as np
+
+from ..lang import Value, variable
+from ..lang.dtypes import FLOATS, DType, boolean, f16, f32, i32
+from .base import Core, Operator, Stage, Types
+
+
+@attrs.frozen
+class Sums:
+    core: Core
+    best: Value
+    witness: Value | None
+
+
+@attrs.frozen
+class Semiring(Operator):
+    """`add` over k of `multiply(a[i, k], b[k, j])`, starting from `zero`. Both are NumPy functions of two arrays.
+
+    `multiply` may be any pairwise term, and gets values widened to the accumulator's type. For integers an infinite
+    `zero` stands for the type's limit. If `add` selects one of its arguments, `witness=True` also returns the k of
+    the term that it selected: the lowest on ties, and -1 if none beat `zero`.
+    """
+
+    add: Callable[[Any, Any], Any]
+    multiply: Callable[[Any, Any], Any]
+    zero: Any
+    witness: bool = attrs.field(default=False, kw_only=True)
+
+    tensor_cores: ClassVar[bool] = False
+
+    @property
+    def accumulators(self) -> int:
+        return 1 + self.witness
+
+    @property
+    def extras(self) -> tuple[DType, ...]:
+        return (i32,) * self.witness
+
+    def planes(self, x: Any, types: Types) -> dict[str, Any]:
+        return {"value": x}
+
+    def _zero(self, dtype: DType) -> Any:
+        finite = dtype in FLOATS or np.isfinite(self.zero)
+        return self.zero if finite else np.iinfo(dtype).max if self.zero > 0 else np.iinfo(dtype).min
+
+    def _added(self, best: Any, witness: Any, term: Any, k: Any) -> tuple[Any, Any]:
+        total = self.add(best, term).astype(best.dtype)
+        return total, None if witness is None else np.where((total != best) & (best == best), k, witness)
+
+    def start(self, core: Core) -> Any:
+        best = variable(self._zero(core.dtype), core.dtype, shape=core.placement.held, name="acc")
+        return Sums(core, best, variable(-1, shape=best.shape, name="witness") if self.witness else None)
+
+    def step(self, state: Any, stage: Stage) -> None:
+        self.accumulate(state, stage, self.multiply)
+
+    def accumulate(
+        self, sums: Sums, stage: Stage, multiply: Callable[[Any, Any], Any], *, compact: bool = False
+    ) -> None:
+        for x, y, k in sums.core.terms(stage.a["value"], stage.b["value"], stage.depth, compact=compact):
+            best, witness = self._added(sums.best, sums.witness, multiply(x, y), stage.start + k)
+            if sums.witness is not None:
+                sums.witness[...] = witness
+            sums.best[...] = best
+
+    def finish(self, state: Any) -> Any:
+        return (state.best, state.witness) if self.witness else state.best
+
+    def result(self, acc: Any, types: Types) -> Any:
+        """A narrower integer result gets its own limit in place of the accumulator's."""
+        if types.result in (*FLOATS, boolean, types.accumulator) or np.isfinite(self.zero):
+            return acc
+        return np.clip(acc, np.iinfo(types.result).min, np.iinfo(types.result).max)
+
+    def reference(self, a: np.ndarray, b: np.ndarray) -> Any:
+        shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+        best, witness = np.full(shape, self._zero(a.dtype), a.dtype), np.full(shape, -1, i32) if self.witness else None
+        for k in range(a.shape[-1]):
+            best, witness = self._added(best, witness, self.multiply(a[..., k, None], b[..., None, k, :]), k)
+        return (best, witness) if self.witness else best
+
+
+@attrs.frozen
+class MaxMin(Semiring):
+    """The widest path: the largest over k of the smaller of two elements."""
+
+    add: Callable[[Any, Any], Any] = attrs.field(default=np.maximum, init=False)
+    multiply: Callable[[Any, Any], Any] = attrs.field(default=np.minimum, init=False)
+    zero: Any = attrs.field(default=-np.inf, init=False)
+
+    def result(self, acc: Any, types: Types) -> Any:
+        return acc > 0 if types.result == boolean else super().result(acc, types)
+
+
+@attrs.frozen
+class OrAnd(Operator):
+    """Whether any k has both elements nonzero. It counts them on the tensor cores."""
+
+    def types(self, a: DType, b: DType) -> Types:
+        return Types(f16, f32, boolean)
+
+    def widened(self, x: Any, dtype: DType) -> Any:
+        return (x != 0).astype(dtype)
+
+    def planes(self, x: Any, types: Types) -> dict[str, Any]:
+        return {"value": self.widened(x, f16)}
