@@ -10,6 +10,8 @@ from .component import Role, map_arguments
 from .lang import dtypes
 from .lang.dtypes import FLOATS, DType, boolean, f64
 from .layouts import Layout
+from .layouts.base import check_nesting, elements
+from .operators import Operator, Product, Semiring
 from .planning.posing import layout_shape, product_sizes
 from .planning.spec import Spec
 from .transforms.base import blocks_of, transformed_type
@@ -33,8 +35,8 @@ def _precise(dtype: DType) -> DType:
     return f64 if dtype in FLOATS else dtype
 
 
-def _concrete(tree: Any, role: Role, *, widen: bool) -> Any:
-    """`tree` with its layouts written out."""
+def _concrete(tree: Any, role: Role, *, widen: bool, masks: list[np.ndarray] | None = None) -> Any:
+    """`tree` with its layouts written out. Which elements they have is added to `masks`."""
 
     def array(x: Any, role: Role, name: str) -> Any:
         if not isinstance(x, np.ndarray):
@@ -45,7 +47,11 @@ def _concrete(tree: Any, role: Role, *, widen: bool) -> Any:
         if role is Role.STATIC or not isinstance(new, Layout):
             return new
         shape = layout_shape(new)
-        return np.broadcast_to(new.element(*np.indices(shape, sparse=True)), shape).view(_Bounded)
+        index = np.indices(shape, sparse=True)
+        check_nesting(old)
+        if masks is not None and hasattr(new, "stored"):
+            masks.append(np.broadcast_to(new.stored(*index), shape))
+        return np.broadcast_to(elements(new, index), shape).view(_Bounded)
 
     return map_arguments(array, tree, role, "", written_out)
 
@@ -58,14 +64,17 @@ def reference(arguments: Arguments) -> Any:
     a, b, operands, fields, _ = arguments.checked().map_arrays(on_host).parts()
     spec = Spec(**fields)
     operator = spec.operator
-    a, b = map(np.asarray, _concrete((a, b), Role.ARRAY, widen=False))
+    masks: tuple[list[np.ndarray], ...] = [], []
+    a, b = (
+        np.asarray(_concrete(x, Role.ARRAY, widen=False, masks=mask)) for x, mask in zip((a, b), masks, strict=True)
+    )
     product_sizes(a.shape, b.shape)
     widened = _precise(operator.types(a.dtype, b.dtype).accumulator)
     with np.errstate(all="ignore"):
         a, b = (_transformed(x, transform, widened) for x, transform in ((a, spec.transform_a), (b, spec.transform_b)))
         types = operator.types(a.dtype, b.dtype)
         left, right = (operator.widened(x, _precise(types.accumulator)) for x in (a, b))
-        sums = operator.reference(left if a.ndim > 1 else left[None], right if b.ndim > 1 else right[:, None])
+        sums = _sums(operator, left, right, masks)
         dropped = (..., *(slice(None) if x.ndim > 1 else 0 for x in (a, b)))
         acc, *extras = (x[dropped] for x in (sums if operator.extras else [sums]))
         result = acc = np.asarray(operator.result(acc, types)).view(_Bounded)
@@ -82,6 +91,19 @@ def reference(arguments: Arguments) -> Any:
             for value, dtype in itertools.zip_longest([*values, *extras], wanted)
         ]
     return tuple(finished) if isinstance(result, tuple) or extras else finished[0]
+
+
+def _sums(operator: Operator, a: np.ndarray, b: np.ndarray, masks: tuple[list[np.ndarray], ...]) -> Any:
+    def matrices(left: np.ndarray, right: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return left if left.ndim > 1 else left[None], right if right.ndim > 1 else right[:, None]
+
+    if not any(masks):
+        return operator.reference(*matrices(a, b))
+    in_a, in_b = (mask[0] if mask else np.ones(x.shape, bool) for mask, x in zip(masks, (a, b), strict=True))
+    operator = Semiring(np.add, np.multiply, 0) if type(operator) is Product else operator
+    if isinstance(operator, Semiring):
+        return operator.reference(*matrices(a, b), matrices(in_a, in_b))
+    return operator.reference(*matrices(a * in_a, b * in_b))
 
 
 def _transformed(x: np.ndarray, transform: Any, widened: DType) -> np.ndarray:

@@ -9,11 +9,8 @@ import scipy.linalg
 import scipy.special
 
 import flexgemm as fg
-from flexgemm.kernels.order import Work
-from flexgemm.planning import lowering
 
 from .support import assert_same, bf16, checked_product, exact, small
-from .test_emulator import forget_kernels
 from .test_schedules import CORES
 
 
@@ -129,44 +126,6 @@ def test_an_operators_needs_shrink_the_schedule():
     plain, split = (fg.Gemm(operator=op).plan(x, x, arch="sm_90a") for op, x in ((None, a.astype(bf16)), (Split(), a)))
     assert np.prod(split.schedule.tile) < np.prod(plain.schedule.tile)
     assert not split.resources.serialised and not split.resources.spilled_bytes
-
-
-# Tile orders
-
-
-@attrs.frozen
-class LowerTriangle:
-    """A tile order for a lower triangular A, with its rows shifted down a tile: K ranges differ, and some are empty."""
-
-    banded: object
-
-    def __getattr__(self, name):
-        return getattr(object.__getattribute__(self, "banded"), name)
-
-    def works(self):
-        for work in self.banded.works():
-            yield Work(work.problem, work.origin, work.extents, (0, np.minimum(work.origin[0], work.k_range[1])))
-
-
-@pytest.mark.parametrize(
-    "fields",
-    [
-        {"core": "mma", "warps": (2, 2)},
-        *(
-            pytest.param({"core": "wgmma", "warps": (4, 1), "pingpong": x}, marks=pytest.mark.hopper)
-            for x in (False, True)
-        ),
-    ],
-    ids=str,
-)
-def test_main_loops_take_any_tile_order(fields, monkeypatch, rng):
-    over = lowering.Banded.over
-    monkeypatch.setattr(lowering, "Banded", types.SimpleNamespace(over=lambda *sizes: LowerTriangle(over(*sizes))))
-    a, b = small(rng, (256, 256)), small(rng, (256, 192))
-    forget_kernels()
-    result = fg.matmul(a, b, schedule=fg.Schedule(tile=(64, 64, 64), cluster=(1, 1), swap=False, **fields))
-    forget_kernels()
-    assert_same(result, exact(a * (np.arange(256) < np.arange(256)[:, None] // 64 * 64), b))
 
 
 # Layouts

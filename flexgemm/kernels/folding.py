@@ -55,13 +55,13 @@ class Folding:
         return [next(reduced if extent is None else kept) for extent in self.kept]
 
 
-def fold(job: Folding, hopper: bool) -> None:
+def fold(job: Folding, condition: Formula | None, hopper: bool) -> None:
     lang.configure(threads=job.threads)
     if hopper:
         lang.start_early()
     thread = lang.thread_index()
     result, rank = lang.block_index() * (job.threads // job.sharers) + thread // job.sharers, thread % job.sharers
-    with when(result < job.results):
+    with when(result < job.results), when(True if condition is None else condition(())[0]):
         index = job.coordinates(result)
         values = job.terms(index) if job.monoid is None else [job.monoid.finish(_folded(job, job.monoid, result, rank))]
         tensor, position = job.place.location(index)

@@ -7,7 +7,9 @@ from typing import Any, Protocol
 import attrs
 import numpy as np
 
-from ..lang import Size, Value, block_count, block_index, ceil_div, loop
+from ..lang import Size, Value, as_value, block_count, block_index, ceil_div, loop, when
+from ..lang.dtypes import i32, i64
+from ..lang.formula import Formula
 from .group import unravel
 from .schedule import Schedule
 
@@ -82,3 +84,41 @@ class Banded:
             row = (position[self.axis] * self.cluster[0] + rank % self.cluster[0]) * self.tile[0]
             column = (position[1 - self.axis] * self.cluster[1] + rank // self.cluster[0]) * self.tile[1]
             yield Work(tuple(problem), (row.named("row"), column.named("column")), (self.m, self.n), (0, self.k))
+
+
+@attrs.frozen
+class Skipping:
+    """Another order, with each tile's K range cut to where its operands have elements.
+
+    A side's formula gives the first and last such k, from the first and last row that a cluster takes of that side.
+    """
+
+    order: TileOrder
+    ranges: tuple[Formula | None, Formula | None]
+    spans: tuple[int, int]  # of a cluster
+    depth: int
+
+    def works(self) -> Iterator[Work]:
+        for work in self.order.works():
+            start: Any = as_value(work.k_range[0], i64)
+            stop: Any = as_value(work.k_range[1], i64)
+            for formula, origin, extent, span in zip(self.ranges, work.origin, work.extents, self.spans, strict=True):
+                if formula is not None:
+                    first = origin // span * span
+                    low, high = formula((first, np.minimum(first + span, extent) - 1))
+                    start, stop = np.maximum(start, low), np.minimum(stop, high + 1)
+            stop = np.clip(ceil_div(stop, self.depth) * self.depth, 0, work.k_range[1])
+            start = np.minimum(start // self.depth * self.depth, stop)
+            yield attrs.evolve(work, k_range=(start.astype(i32).named("start"), stop.astype(i32).named("stop")))
+
+
+@attrs.frozen
+class Conditional:
+    """Another order if a value in device memory is true, and otherwise no tiles at all."""
+
+    order: TileOrder
+    condition: Formula
+
+    def works(self) -> Iterator[Work]:
+        with when(self.condition(())[0]):
+            yield from self.order.works()

@@ -1,8 +1,11 @@
 """The layout contract."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..component import Component, Role
+import numpy as np
+
+from ..component import Component, Role, roles
 
 
 class Layout(Component):
@@ -19,17 +22,46 @@ class Layout(Component):
     def shape(self) -> tuple[int, ...]:
         raise NotImplementedError(f"{type(self).__name__} must define `shape`")
 
-    def element(self, *index: Any) -> Any:
-        """The element at an in-range index, one int64 array for each axis: traced in a kernel, NumPy's in `reference`.
+    # Each of these takes an in-range index, one int64 array for each axis: traced in a kernel, NumPy's in `reference`.
 
-        Reading a field outside its bounds gives zero; negative indices do not wrap.
-        """
-        array, position = self.address(*index)
-        return array[position]
+    element: Callable[..., Any]
+    """The element there. Reading a field outside its bounds gives zero; negative indices do not wrap."""
 
-    def address(self, *index: Any) -> tuple[Any, tuple[Any, ...]]:
-        """The array field that holds this element, and the index in it. A layout that defines this can be an `out`.
+    address: Callable[..., tuple[Any, tuple[Any, ...]]]
+    """The array field that holds the element, and the index in it. It can stand for `element`, and makes the layout
+    writable. Different elements must have different addresses. A write outside the array's bounds is dropped."""
 
-        Different elements must have different addresses. A write outside the array's bounds is dropped.
-        """
-        raise TypeError(f"{type(self).__name__} defines no `address`, so it cannot be written to")
+    stored: Callable[..., Any]
+    """Optional: whether there is an element at all. One that is absent adds nothing to a sum, even against Inf."""
+
+    # Optional, to skip what `stored` excludes. Ranges include both ends, and may overhang the matrix or be empty.
+
+    columns_of: Callable[[Any, Any], tuple[Any, Any]]
+    """The first and last columns in which the rows from `first` to `last` have elements."""
+
+    rows_of: Callable[[Any, Any], tuple[Any, Any]]
+    """The first and last rows in which the columns from `first` to `last` have elements."""
+
+
+def addressed(layout: Layout, index: Sequence[Any]) -> Any:
+    if not hasattr(layout, "address"):
+        raise TypeError(f"{type(layout).__name__} defines no `address`, so it cannot be written to")
+    array, position = layout.address(*index)
+    return array[position]
+
+
+def elements(layout: Layout, index: Sequence[Any]) -> Any:
+    """With zeros for those that are absent."""
+    if not hasattr(layout, "element") and not hasattr(layout, "address"):
+        raise TypeError(f"{type(layout).__name__} must define `element` or `address`")
+    values = layout.element(*index) if hasattr(layout, "element") else addressed(layout, index)
+    return np.where(layout.stored(*index), values, np.zeros((), values.dtype)) if hasattr(layout, "stored") else values
+
+
+def check_nesting(layout: Layout) -> None:
+    """A layout sees the layouts in its fields as plain arrays, and so cannot pass on what they lack."""
+    for name, _ in roles(type(layout)):
+        if isinstance(inner := getattr(layout, name), Layout) and hasattr(inner, "stored"):
+            raise TypeError(
+                f"{type(inner).__name__} has absent elements, so it cannot be inside {type(layout).__name__}"
+            )

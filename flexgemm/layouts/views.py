@@ -24,3 +24,20 @@ class Transposed(Layout):
     def address(self, *index: Any) -> tuple[Any, tuple[Any, ...]]:
         *batch, i, j = index
         return self.matrix, (*batch, j, i)
+
+
+@attrs.frozen
+class Gather(Layout):
+    """`matrix[rows]`. A row that `matrix` does not have reads as zeros."""
+
+    matrix: Array
+    rows: Array
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        if len(self.matrix.shape) != 2:
+            raise ValueError(f"Gather needs a matrix, not an array of shape {self.matrix.shape}")
+        return (*self.rows.shape, self.matrix.shape[1])
+
+    def element(self, *index: Any) -> Any:
+        return self.matrix[self.rows[index[:-1]], index[-1]]

@@ -1,5 +1,6 @@
 """Operators say how tiles are multiplied."""
 
+from ..plugins import finder
 from .base import Accumulator, Core, Operator, Stage, Types
 from .product import Product
 from .semiring import MaxMin, OrAnd, Semiring
@@ -18,3 +19,4 @@ __all__ = [
     "Stage",
     "Types",
 ]
+__getattr__ = finder(__name__)

@@ -48,11 +48,11 @@ class Core(Protocol):
 
     def accumulator(self) -> Accumulator: ...
 
-    def terms(self, a: Tile, b: Tile, depth: Any, *, compact: bool = False) -> Iterator[tuple[Value, Value, Any]]:
+    def terms(self, a: Any, b: Any, depth: Any, *, compact: bool = False) -> Iterator[tuple[Any, Any, Any]]:
         """A kernel loop over k up to `depth`, on the scalar core: this thread's elements of `a` and `b`, and k.
 
         The elements are widened to `dtype`, and broadcast against each other to `placement.held`. The loop is
-        unrolled, unless `compact` asks to save registers instead.
+        unrolled, unless `compact` asks to save registers instead. For a list of planes, it gives a list of elements.
         """
 
     def settle(self, pending: int = 0) -> None:

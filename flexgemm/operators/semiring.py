@@ -1,6 +1,6 @@
 """Products in other arithmetic: any way to combine two elements, and any way to combine the results."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import attrs
@@ -49,8 +49,10 @@ class Semiring(Operator):
         finite = dtype in FLOATS or np.isfinite(self.zero)
         return self.zero if finite else np.iinfo(dtype).max if self.zero > 0 else np.iinfo(dtype).min
 
-    def _added(self, best: Any, witness: Any, term: Any, k: Any) -> tuple[Any, Any]:
+    def _added(self, best: Any, witness: Any, term: Any, k: Any, present: Sequence[Any]) -> tuple[Any, Any]:
         total = self.add(best, term).astype(best.dtype)
+        for mask in present:
+            total = np.where(mask, total, best)
         return total, None if witness is None else np.where((total != best) & (best == best), k, witness)
 
     def start(self, core: Core) -> Any:
@@ -63,8 +65,11 @@ class Semiring(Operator):
     def accumulate(
         self, sums: Sums, stage: Stage, multiply: Callable[[Any, Any], Any], *, compact: bool = False
     ) -> None:
-        for x, y, k in sums.core.terms(stage.a["value"], stage.b["value"], stage.depth, compact=compact):
-            best, witness = self._added(sums.best, sums.witness, multiply(x, y), stage.start + k)
+        a, b = ([side[name] for name in ("value", "present") if name in side] for side in (stage.a, stage.b))
+        for (x, *x_present), (y, *y_present), k in sums.core.terms(
+            a, b, stage.depth, compact=compact or len(a + b) > 2
+        ):
+            best, witness = self._added(sums.best, sums.witness, multiply(x, y), stage.start + k, x_present + y_present)
             if sums.witness is not None:
                 sums.witness[...] = witness
             sums.best[...] = best
@@ -78,11 +83,13 @@ class Semiring(Operator):
             return acc
         return np.clip(acc, np.iinfo(types.result).min, np.iinfo(types.result).max)
 
-    def reference(self, a: np.ndarray, b: np.ndarray) -> Any:
+    def reference(self, a: np.ndarray, b: np.ndarray, present: tuple[Any, Any] = (True, True)) -> Any:
         shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
         best, witness = np.full(shape, self._zero(a.dtype), a.dtype), np.full(shape, -1, i32) if self.witness else None
+        in_a, in_b = np.broadcast_to(present[0], a.shape), np.broadcast_to(present[1], b.shape)
         for k in range(a.shape[-1]):
-            best, witness = self._added(best, witness, self.multiply(a[..., k, None], b[..., None, k, :]), k)
+            column, row = np.s_[..., k, None], np.s_[..., None, k, :]
+            best, witness = self._added(best, witness, self.multiply(a[column], b[row]), k, [in_a[column], in_b[row]])
         return (best, witness) if self.witness else best
 
 

@@ -65,16 +65,16 @@ class Tropical(Semiring):
                 sums.witness[...] = np.where(infinite, -1, sums.witness)
         return super().finish(sums)
 
-    def reference(self, a: np.ndarray, b: np.ndarray) -> Any:
+    def reference(self, a: np.ndarray, b: np.ndarray, present: tuple[Any, Any] = (True, True)) -> Any:
         if a.dtype in FLOATS:
-            return super().reference(a, b)
+            return super().reference(a, b, present)
         limits, infinity = np.iinfo(a.dtype), self._zero(a.dtype)
 
         def total(x: np.ndarray, y: np.ndarray) -> Any:
             exact = np.clip(x.astype(object) + y.astype(object), limits.min, limits.max).astype(a.dtype)
             return np.where((x == infinity) | (y == infinity), infinity, exact)
 
-        return Semiring(self.add, total, self.zero, witness=self.witness).reference(a, b)
+        return Semiring(self.add, total, self.zero, witness=self.witness).reference(a, b, present)
 
 
 def _exact_sum(x: Any, y: Any, markers: tuple[Any, Any], infinity: int) -> Any:

@@ -48,7 +48,7 @@ def candidates(cores: tuple[str, ...], itemsize: int, wanted: Schedule) -> tuple
     found = []
     for core in cores:
         loop = wanted.loop or ("specialised" if core == "wgmma" else "multistage")
-        depth = {"wgmma": 64, "mma": 32, "scalar": max(16, 64 // itemsize)}[core]
+        depth = {"wgmma": 64, "mma": 32, "scalar": min(64, 128 // itemsize)}[core]
         clusters = [(1, 1), (2, 1), (1, 2)] if loop == "specialised" else [(1, 1)]
         packs = [True] if loop == "specialised" else [True, False]
         for shape, cluster, swap, pack in itertools.product(SHAPES[core], clusters, (False, True), packs):

@@ -49,8 +49,9 @@ class Model:
         arrays = [x for x in problem.epilogue.arguments if isinstance(x, Tensor)]
         self.full_operands = sum(x.ndim > 1 and min(x.shape[-2:]) > 1 for x in arrays)
         self.epilogue = [self._epilogue(swap) for swap in (False, True)]
-        self.is_plain = not arrays and not problem.reductions and problem.epilogue.weight < 8
-        self.is_plain &= [self.sizes[x] for x in problem.results] in ([1], [2])
+        self.is_plain = (
+            not arrays and problem.epilogue.weight < 8 and [self.sizes[x] for x in problem.results] in ([], [1], [2])
+        )
 
     def _epilogue(self, swap: bool) -> float:
         """The time for one element of a tile."""

@@ -9,7 +9,7 @@ import attrs
 from ..backends import Target
 from ..kernels.folding import Folding, fold
 from ..kernels.multistage import multistage
-from ..kernels.order import Banded
+from ..kernels.order import Banded, Conditional, Skipping
 from ..kernels.packing import Packing, pack
 from ..kernels.routes_in import AsyncIn, Gathered, TmaIn
 from ..kernels.routes_out import Partials, PredicatedOut, TmaOut
@@ -18,6 +18,7 @@ from ..kernels.specialised import specialised
 from ..kernels.stages import Factor, Recipe
 from ..lang import Launch, Size, Tensor, ceil_div, launch, round_up
 from ..lang.dtypes import FP8
+from ..lang.formula import Formula
 from ..lang.fragment import STRIP
 from ..lang.symbol import Graph
 from ..lang.tensor import row_major
@@ -62,7 +63,9 @@ def lower(job: Job, target: Target, wanted: Schedule) -> Lowered:
         if isinstance(step, Fold):
             lowering.fold(step)
         else:
-            lowering.product(step, choose(step, target, wanted))
+            # Of two conditional passes the second is rare: it is not held to the schedule, and it packs nothing.
+            is_fallback = bool(step.condition) and not step.operator.tensor_cores
+            lowering.product(step, choose(step, target, Schedule(pack=False) if is_fallback else wanted))
     return Lowered(tuple(lowering.launches), lowering.graph.workspace_bytes, tuple(lowering.passes))
 
 
@@ -80,9 +83,9 @@ class _Lowering:
         if blocks:
             self.launches.append(launch(function, int(blocks), *arguments))
 
-    def fold(self, step: Fold) -> None:
+    def fold(self, step: Fold, condition: Formula | None = None) -> None:
         job = Folding.of(step.terms, step.monoid, step.place, step.shape, step.into)
-        self.launch(fold, job.blocks, max(job.results, job.count), job, self.target.has_tma)
+        self.launch(fold, job.blocks, max(job.results, job.count), job, condition, self.target.has_tma)
 
     def product(self, problem: Problem, schedule: Schedule) -> None:
         results = output(problem, schedule, self.target)
@@ -99,18 +102,23 @@ class _Lowering:
             results = attrs.evolve(results, partials=tuple(x for x, _ in partials), spare_registers=spare)
             self._main_loop(problem, schedule, factors, results)
         for _, merge in partials:
-            self.fold(merge)
+            self.fold(merge, problem.condition)
 
     def _main_loop(self, problem: Problem, schedule: Schedule, factors: Sequence[Factor], results: Any) -> None:
         m, n = (matrix.shape[-2] for matrix in problem.sides(schedule.swap))
-        order, cluster = Banded.over(problem.batch, m, n, problem.k, schedule), schedule.cluster_blocks
-        persistent = schedule.loop == "specialised"
-        blocks = min(order.total, self.target.sms // cluster) * cluster if persistent else order.total
+        order: Any = Banded.over(problem.batch, m, n, problem.k, schedule)
+        tiles, cluster, persistent = order.total, schedule.cluster_blocks, schedule.loop == "specialised"
+        if any(problem.k_ranges):
+            left, right = problem.k_ranges[:: -1 if schedule.swap else 1]
+            spans = schedule.tile[0] * schedule.cluster[0], schedule.tile[1] * schedule.cluster[1]
+            order = Skipping(order, (left, right), spans, schedule.tile[2])
+        order = order if problem.condition is None else Conditional(order, problem.condition)
+        blocks = min(tiles, self.target.sms // cluster) * cluster if persistent else tiles
         # Whatever reaches the kernel by other ways is left out of its identity.
         recipe = Recipe(
             attrs.evolve(schedule, band=1, pack=True), problem.operator, problem.accumulator, problem.identity
         )
-        self.launch(specialised if persistent else multistage, blocks, order.total, recipe, order, *factors, results)
+        self.launch(specialised if persistent else multistage, blocks, tiles, recipe, order, *factors, results)
 
     def _factor(self, problem: Problem, schedule: Schedule, side: int, packings: list[Packing]) -> tuple[Factor, str]:
         matrix, layouts = problem.sides(schedule.swap)[side], tile_layouts(problem, schedule, side)

@@ -15,32 +15,9 @@ from ..lang.formula import Formula, Node
 from ..lang.monoids import Monoid
 from ..lang.reductions import Derived
 from ..lang.symbol import Symbol
-from ..operators import Operator, Types
 from ..operators.columns import Columns
+from .factors import Factors
 from .problem import Fold, Job, Matrix, Problem, Reduction
-
-
-class Factors:
-    """The two operands, as the operator's planes: of A as M x K, and of B as N x K."""
-
-    def __init__(
-        self, a: Symbol, b: Symbol, batch: tuple[int, ...], operator: Operator, identity: object, types: Types
-    ) -> None:
-        self.a, self.b, self.batch, self.operator, self.identity, self.types = a, b, batch, operator, identity, types
-        self.planes: list[dict[Any, Symbol]] = []
-        self.scalars: list[dict[Any, Symbol]] = []
-        for x in (a if a.ndim > 1 else a[None], b.mT if b.ndim > 1 else b[None]):
-            planes = {name: x.graph.symbol(plane) for name, plane in operator.planes(x, types).items()}
-            self.planes.append({name: y.broadcast_to((*batch, *x.shape[-2:])) for name, y in planes.items() if y.ndim})
-            self.scalars.append({name: y for name, y in planes.items() if not y.ndim})
-
-    @property
-    def symbols(self) -> list[Symbol]:
-        return [x for group in (*self.planes, *self.scalars) for x in group.values()]
-
-    def as_matrices(self, x: Symbol) -> Symbol:
-        """With the axes that a vector's product lacks."""
-        return x[..., slice(None) if self.a.ndim > 1 else None, slice(None) if self.b.ndim > 1 else None]
 
 
 @attrs.frozen(eq=False)
@@ -57,11 +34,11 @@ class Store:
         return self.terms[0].shape
 
 
-def arrange(factors: Factors, results: Sequence[Store]) -> Job:
-    graph = factors.a.graph
+def arrange(variants: Sequence[Factors], results: Sequence[Store]) -> Job:
+    graph, inputs = variants[0].a.graph, [symbol for factors in variants for symbol in factors.symbols]
 
     def needs(store: Store) -> set[Derived]:
-        return graph.derived_in(*store.terms, *factors.symbols * graph.uses_accumulator(*store.terms))
+        return graph.derived_in(*store.terms, *inputs * graph.uses_accumulator(*store.terms))
 
     waiting = {store: needs(store) for store in results}
     for derived in reversed(graph.derived):
@@ -86,7 +63,7 @@ def arrange(factors: Factors, results: Sequence[Store]) -> Job:
             else:
                 formulas = graph.formula(*store.terms), store.monoid, graph.formula(store.place)
                 steps.append(Fold(*formulas, store.shape, store.place.shape))
-        steps += [_pass(factors, stores) for stores in passes.values()]
+        steps += [_pass(factors, stores) for stores in passes.values() for factors in variants]
         made = {store.makes for store in ready}
         waiting = {store: needed - made for store, needed in waiting.items() if store not in ready}
     return Job(tuple(steps), graph.workspace_bytes)
@@ -110,6 +87,7 @@ def _redirected(result: Store, reduction: Derived) -> Symbol | None:
 def _pass(factors: Factors, stores: list[Store]) -> Problem:
     graph, operator = factors.a.graph, factors.operator
     a, b = factors.planes
+    ranges = [graph.formula(*ends) if ends else None for ends in factors.ranges]
     scalars = [{name: graph.formula(x) for name, x in side.items()} for side in factors.scalars]
     (*_, m, k), n = next(iter(a.values())).shape, next(iter(b.values())).shape[-2]
     rank = len(factors.batch) + (factors.a.ndim > 1) + (factors.b.ndim > 1)
@@ -132,6 +110,7 @@ def _pass(factors: Factors, stores: list[Store]) -> Problem:
             for name, plane in b.items()
         }
         scalars[1] = {(which, name): x for which in range(len(columns)) for name, x in scalars[1].items()}
+        ranges[1] = None  # it is for B's own columns
         operator = Columns(operator, len(columns))
     elif len(columns) > 1:  # there is one column, spelled in several ways
         columns = []
@@ -151,6 +130,8 @@ def _pass(factors: Factors, stores: list[Store]) -> Problem:
         operator,
         factors.identity,
         factors.types.accumulator,
+        (ranges[0], ranges[1]),
+        None if factors.condition is None else graph.formula(factors.condition),
         epilogue,
         tuple(Matrix.of(graph.formula(place), shape) for store, place in places if store.monoid is None),
         tuple(

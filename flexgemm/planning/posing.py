@@ -12,13 +12,15 @@ import numpy as np
 
 from ..component import Role, map_arguments
 from ..lang import Slot, Tensor, dtypes
-from ..lang.dtypes import FLOATS, DType, boolean
+from ..lang.dtypes import FLOATS, DType, boolean, i64
 from ..lang.reductions import Derived
 from ..lang.symbol import Graph, Symbol
 from ..layouts import Layout
+from ..layouts.base import addressed, check_nesting, elements
 from ..operators import Types
 from ..transforms.base import blocks_of, transformed_type
-from .passes import Factors, Store, arrange
+from .factors import Pattern, variants
+from .passes import Store, arrange
 from .problem import Job
 from .spec import Spec
 
@@ -35,7 +37,7 @@ class Posed:
 def pose(spec: Spec, a: Any, b: Any, operands: tuple[Any, ...], out: Any, identity: object, free_slot: int) -> Posed:
     """If there is no `out`, the results' arrays take the slots from `free_slot` on."""
     graph, operator = Graph(), spec.operator
-    a, b = _symbolic(graph, (a, b), Role.ARRAY)
+    (a, a_pattern), (b, b_pattern) = _operand(graph, a, "columns_of"), _operand(graph, b, "rows_of")
     batch, m, n, _ = product_sizes(a.shape, b.shape)
     widened = operator.types(a.dtype, b.dtype).accumulator
     a = _transformed(a, spec.transform_a, widened, "transform_a")
@@ -62,7 +64,7 @@ def pose(spec: Spec, a: Any, b: Any, operands: tuple[Any, ...], out: Any, identi
             place = _place(graph, given, value.shape, name)
             _check_type(place.dtype, natural, wanted, name)
         stores.append(Store((value.astype(place.dtype),), place))
-    job = arrange(Factors(a, b, batch, operator, identity, types), stores)
+    job = arrange(variants(a, b, (a_pattern, b_pattern), batch, operator, identity, types), stores)
     return Posed(job, tuple(graph.arguments[graph.nodes[store.place.node].detail] for store in stores), several)
 
 
@@ -90,18 +92,35 @@ def layout_shape(layout: Layout) -> tuple[int, ...]:
     return shape
 
 
-def _symbolic(graph: Graph, tree: Any, role: Role, *, addresses: bool = False) -> Any:
-    """`tree` with symbols for its arguments. A layout that stands for an array becomes one symbol."""
+def _symbolic(
+    graph: Graph, tree: Any, role: Role, *, addresses: bool = False, found: list[Layout] | None = None
+) -> Any:
+    """`tree` with symbols for its arguments. A layout that stands for an array becomes one symbol.
+
+    The layouts themselves, with symbols in their fields, are added to `found`, the outermost last.
+    """
 
     def as_array(concrete: Any, traced: Any, role: Role) -> Any:
         if role is Role.STATIC or not isinstance(traced, Layout):
             return traced
         shape = layout_shape(concrete)
         index = graph.indices(shape)
-        element = builtin.getitem(*traced.address(*index)) if addresses else traced.element(*index)
-        return graph.symbol(element).broadcast_to(shape)
+        check_nesting(concrete)
+        if found is not None:
+            found.append(traced)
+        return graph.symbol((addressed if addresses else elements)(traced, index)).broadcast_to(shape)
 
     return map_arguments(lambda leaf, role, name: graph.symbol(leaf), tree, role, "", as_array)
+
+
+def _operand(graph: Graph, x: Any, k_range: str) -> tuple[Symbol, Pattern | None]:
+    layouts: list[Layout] = []
+    symbol = _symbolic(graph, x, Role.ARRAY, found=layouts)
+    if not layouts or not hasattr(layout := layouts[-1], "stored"):
+        return symbol, None
+    present = graph.symbol(layout.stored(*graph.indices(symbol.shape))).converted(boolean).broadcast_to(symbol.shape)
+    ends = getattr(layout, k_range)(*graph.indices((1, 1))) if hasattr(layout, k_range) else ()
+    return symbol, Pattern(type(layout).__name__, present, tuple(graph.symbol(end).converted(i64) for end in ends))
 
 
 def _returned(graph: Graph, value: Any, name: str, shape: tuple[int, ...] | None = None) -> Symbol:

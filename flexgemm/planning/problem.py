@@ -76,6 +76,8 @@ class Problem:
     operator: Operator
     identity: object  # see `Recipe`
     accumulator: DType
+    k_ranges: tuple[Formula | None, Formula | None]  # see `Skipping`
+    condition: Formula | None
     epilogue: Formula
     results: tuple[Matrix, ...]  # each is the formula that would read a result back, and so gives its addresses
     reductions: tuple[Reduction, ...]
@@ -95,7 +97,15 @@ class Problem:
     @property
     def formulas(self) -> tuple[Formula, ...]:
         places = (*(result.formula for result in self.results), *(reduction.place for reduction in self.reductions))
-        return self.epilogue, self.a.formula, self.b.formula, *places, *(x for side in self.scalars for _, x in side)
+        optional = (*self.k_ranges, self.condition)
+        return (
+            self.epilogue,
+            self.a.formula,
+            self.b.formula,
+            *places,
+            *filter(None, optional),
+            *(x for side in self.scalars for _, x in side),
+        )
 
     @property
     def suits_tensor_cores(self) -> bool:

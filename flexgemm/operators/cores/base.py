@@ -39,7 +39,7 @@ class WarpGrid:
         """Add this thread's share of `left @ right.T` to `total`."""
         raise NotImplementedError
 
-    def terms(self, a: Tile, b: Tile, depth: Any, *, compact: bool = False) -> Iterator[tuple[Value, Value, Any]]:
+    def terms(self, a: Any, b: Any, depth: Any, *, compact: bool = False) -> Iterator[tuple[Any, Any, Any]]:
         raise TypeError("only the scalar core has `terms`: give the operator `tensor_cores = False`")
 
     def settle(self, pending: int = 0) -> None:

@@ -1,8 +1,11 @@
 """Plain arithmetic, for any type: each lane sums the outer products of its rows and its columns."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from operator import getitem
 from typing import Any
+
+import numpy as np
 
 from ...lang import Tile, TileLayout, Value, arange, fma, loop, otherwise, when
 from ...lang.fragment import Arrangement, Placement, Spread
@@ -10,7 +13,10 @@ from .base import WarpGrid
 
 LANES = (4, 8)
 STEP = 4  # values of K that are loaded at a time
-UNROLL = 2
+
+
+def _each(function: Callable[..., Any], planes: Any, *arguments: Any) -> Any:
+    return [function(x, *arguments) for x in planes] if isinstance(planes, list) else function(planes, *arguments)
 
 
 class ScalarCore(WarpGrid):
@@ -31,10 +37,10 @@ class ScalarCore(WarpGrid):
         for x, y, _ in self._terms(left, right, self.depth, STEP):
             total[...] = fma(x, y, total)
 
-    def terms(self, a: Tile, b: Tile, depth: Any, *, compact: bool = False) -> Iterator[tuple[Value, Value, Any]]:
+    def terms(self, a: Any, b: Any, depth: Any, *, compact: bool = False) -> Iterator[tuple[Any, Any, Any]]:
         """It never touches the padding, which only the ordinary product can ignore."""
 
-        def oriented(extent: Any, step: int) -> Iterator[tuple[Value, Value, Any]]:
+        def oriented(extent: Any, step: int) -> Iterator[tuple[Any, Any, Any]]:
             return ((*self.sides(x, y), k) for x, y, k in self._terms(*self.sides(a, b), extent, step))
 
         if not compact:
@@ -43,14 +49,14 @@ class ScalarCore(WarpGrid):
         with when(True) if compact else otherwise():
             yield from oriented(depth, 1)
 
-    def _terms(self, left: Tile, right: Tile, depth: Any, step: int) -> Iterator[tuple[Value, Value, Any]]:
+    def _terms(self, left: Any, right: Any, depth: Any, step: int) -> Iterator[tuple[Any, Any, Any]]:
         i, j = self.arrangement.coordinates(self.shape)
         rows, columns = (self.origin[0] + i[:, 0]).named("rows"), (self.origin[1] + j).named("columns")
-        for k in loop(0, depth, step, name="k", unroll=UNROLL if step > 1 else 1):
-            a = self._load(left, rows, self.arrangement.rows.run, k, step).named("a")
-            b = self._load(right, columns, self.arrangement.columns.run, k, step).named("b")
+        for k in loop(0, depth, step, name="k", unroll=2 if step > 1 else 1):
+            a = _each(self._load, left, rows, self.arrangement.rows.run, k, step)
+            b = _each(self._load, right, columns, self.arrangement.columns.run, k, step)
             for offset in range(step):
-                yield a[:, offset, None], b[:, offset], k + offset
+                yield _each(getitem, a, np.s_[:, offset, None]), _each(getitem, b, np.s_[:, offset]), k + offset
 
     def _load(self, tile: Tile, rows: Value, run: int, k: Value, step: int) -> Value:
         """These rows of a tile, from `k` on, as (rows, step)."""

@@ -1,0 +1,95 @@
+"""The two operands as an operator's planes, and what is done about their absent elements."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from ..lang.dtypes import FLOATS
+from ..lang.symbol import Symbol
+from ..operators import Operator, OrAnd, Product, Semiring, Types
+
+
+@attrs.frozen(eq=False)
+class Pattern:
+    """Which of an operand's elements exist."""
+
+    layout: str
+    present: Symbol
+    k_range: tuple[Symbol, ...]  # the first and last k, from a tile's first and last row or column; or nothing
+
+
+@attrs.define(eq=False)
+class Factors:
+    a: Symbol
+    b: Symbol
+    batch: tuple[int, ...]
+    operator: Operator
+    identity: object
+    types: Types
+    ranges: list[tuple[Symbol, ...]]
+    condition: Symbol | None = None  # the product is computed this way only if this holds
+    planes: list[dict[Any, Symbol]] = attrs.Factory(list)  # of A as M x K, and of B as N x K
+    scalars: list[dict[Any, Symbol]] = attrs.Factory(list)
+
+    def split(self, masks: Sequence[Symbol | None] = (None, None)) -> "Factors":
+        """Fill in the planes: the operator's, and for each mask, one called "present"."""
+        for side, (operand, mask) in enumerate(zip((self.a, self.b), masks, strict=True)):
+            x = _rows_by_k(operand, side)
+            planes = {name: x.graph.symbol(plane) for name, plane in self.operator.planes(x, self.types).items()}
+            planes |= {} if mask is None else {"present": _rows_by_k(mask, side)}
+            self.planes.append(
+                {name: y.broadcast_to((*self.batch, *x.shape[-2:])) for name, y in planes.items() if y.ndim}
+            )
+            self.scalars.append({name: y for name, y in planes.items() if not y.ndim})
+        return self
+
+    @property
+    def symbols(self) -> list[Symbol]:
+        planes = (x for group in (*self.planes, *self.scalars) for x in group.values())
+        return [*planes, *self.ranges[0], *self.ranges[1], *([] if self.condition is None else [self.condition])]
+
+    def as_matrices(self, x: Symbol) -> Symbol:
+        """With the axes that a vector's product lacks."""
+        return x[..., slice(None) if self.a.ndim > 1 else None, slice(None) if self.b.ndim > 1 else None]
+
+
+def _rows_by_k(x: Symbol, side: int) -> Symbol:
+    return x[None] if x.ndim == 1 else x.mT if side else x
+
+
+def variants(
+    a: Symbol,
+    b: Symbol,
+    patterns: Sequence[Pattern | None],
+    batch: tuple[int, ...],
+    operator: Operator,
+    identity: object,
+    types: Types,
+) -> list[Factors]:
+    """The ways to compute the product, of which exactly one will run.
+
+    A semiring tests each term for absence. In the ordinary product a zero will do, unless it meets an Inf or a NaN.
+    So the other operand is searched for those on the device, and only if it has any is the product run as a semiring.
+    """
+    masks = [None if pattern is None else pattern.present for pattern in patterns]
+    a, b = (
+        x if mask is None else x.apply("where", mask, x, np.zeros((), x.dtype))
+        for x, mask in zip((a, b), masks, strict=True)
+    )
+    ranges = [() if pattern is None else pattern.k_range for pattern in patterns]
+
+    def factors(operator: Operator, condition: Symbol | None = None) -> Factors:
+        return Factors(a, b, batch, operator, identity, types, ranges, condition)
+
+    if isinstance(operator, Semiring) or not any(patterns):
+        return [factors(operator).split(masks)]
+    if type(operator) not in (Product, OrAnd):
+        name = next(pattern.layout for pattern in patterns if pattern)
+        raise TypeError(f"{name} cannot be used with {type(operator).__name__}, which has no rule for absent elements")
+    checks = [np.all(np.isfinite(x)) for x, other in zip((b, a), patterns, strict=True) if other and x.dtype in FLOATS]
+    if not checks or isinstance(operator, OrAnd):
+        return [factors(operator).split()]
+    finite: Any = checks[0] & checks[-1]
+    return [factors(operator, finite).split(), factors(Semiring(np.add, np.multiply, 0), ~finite).split(masks)]
