@@ -92,6 +92,23 @@ def test_absent_elements_in_a_semiring(dtype, rng):
         assert_same(result, np.where(np.tri(40)[:, :, None], a[:, :, None] + b, 999).min(1))
 
 
+def test_a_product_with_a_diagonal_needs_no_main_loop(rng):
+    v, b = small(rng, 48), small(rng, (2, 48, 48))
+    b[0, 3, 4] = np.inf
+    spec = fg.Gemm(epilogue=lambda acc: (acc, acc[..., ::2] - acc[..., 1::2], acc.argmin(-1)))
+    with np.errstate(invalid="ignore"):
+        for operands, product in [((Diagonal(v), b), v[:, None] * b), ((b, Diagonal(v)), b * v)]:
+            for result, expected in zip(spec(*operands), spec.epilogue(product), strict=True):
+                np.testing.assert_array_equal(result, expected, strict=True)
+            assert {kernel.name for kernel in spec.plan(*operands).kernels} == {"fold"}
+
+
+def test_a_reduction_alone_still_waits_for_what_the_operands_need(rng):
+    a, b = small(rng, (2, 30, 30), "i4")
+    assert fg.matmul(Triangular(a.astype("f4")), b.astype("f4"), epilogue=np.sum) == exact(np.tril(a), b).sum()
+    assert fg.matmul(a, b, operator=MinPlus(), epilogue=np.sum) == (a[:, :, None] + b).min(1).sum()
+
+
 def test_batches_of_structured_matrices(rng):
     v, x, b = small(rng, (3, 20)), small(rng, (3, 20, 20)), small(rng, (20, 8))
     assert_same(fg.matmul(Diagonal(v), b), v[:, :, None] * b)

@@ -108,6 +108,32 @@ def wide(draw: random.Random | None) -> Iterator[Case]:
         yield product("wide", dtype, n, n, n, dtype, "NN")
 
 
+def _structured(kind: str, n: int) -> Trial:
+    import torch
+
+    import flexgemm as fg
+
+    a, b = _operands(n, n, n, "bf16", "NN")
+    if kind == "triangular":
+        spec, layout = fg.Gemm(), fg.layouts.Triangular(a)
+        return Trial({OURS: lambda: spec(layout, b), "cuBLAS": lambda: a @ b}, _error(a.tril(), b), _error(a, b))
+    diagonal, copy = fg.layouts.Diagonal(a[0]), torch.empty_like(b)
+    contenders = {OURS: lambda: fg.matmul(diagonal, b), "copy": lambda: copy.copy_(b)}
+    return Trial(
+        contenders,
+        lambda x: 0.0 if torch.equal(x, a[0, :, None] * b) else math.inf,
+        lambda x: float((x - b).abs().max()),
+    )
+
+
+def structured(draw: random.Random | None) -> Iterator[Case]:
+    """A triangular A against cuBLAS's dense product, and a diagonal one against a copy of B."""
+    n = draw.randrange(4096, 12288, 8) if draw else 8192
+    for kind, operations in (("triangular", n**3), ("diagonal", n**2)):
+        build = functools.partial(_structured, kind, n)
+        yield Case("structured", f"{kind} {n} x {n} x {n}", "bf16 NN", build, operations, 4 * n**2)
+
+
 def _min_plus(dtype: str, n: int) -> Trial:
     import torch
 
@@ -138,7 +164,9 @@ def host(draw: random.Random | None) -> Iterator[Case]:
     yield product("host", "two launches", n + 1, n + 1, 1025, "bf16", "NN", clock="host")
 
 
-FAMILIES = {family.__name__: family for family in (squares, llama, odd, mixed, wide, fused, paper, semirings, host)}
+FAMILIES = {
+    family.__name__: family for family in (squares, llama, odd, mixed, wide, fused, paper, structured, semirings, host)
+}
 
 
 def cases(families: list[str] | None = None, seed: int | None = None) -> list[Case]:

@@ -67,6 +67,11 @@ class Paper(_Family):
         return self.measured()
 
 
+class Structured(_Family):
+    def setup_cache(self) -> Times:
+        return self.measured()
+
+
 class Semirings(_Family):
     def setup_cache(self) -> Times:
         return self.measured()

@@ -30,16 +30,26 @@ class Folding:
     results: Any
     count: Any  # of terms in each result
     sharers: int  # threads that work on one result
+    run: int  # if nothing is reduced, the neighbours along the last axis that count as one result
 
     @classmethod
     def of(
         cls, terms: Formula, monoid: Monoid | None, place: Formula, shape: tuple[int, ...], into: tuple[int, ...]
     ) -> "Folding":
-        kept = tuple(Size(n) if n == m else None for n, m in zip(shape, into, strict=True))
+        view = place.view(into)
+        is_map = (
+            monoid is None and len(terms.outputs) == 1 and view is not None and view.whole and view.strides[-1] == 1
+        )
+        run = 16 // place.dtypes[0].itemsize if is_map else 1
+        kept = [Size(n) if n == m else None for n, m in zip(shape, into, strict=True)]
+        kept[-1:] = [Size(into[-1] // run)] if is_map else kept[-1:]
         reduced = tuple(Size(n) for n, extent in zip(shape, kept, strict=True) if extent is None)
-        results, count = math.prod(into), math.prod(reduced)
-        sharers = 1 if count <= WARP or results >= 8192 else WARP if count <= 4096 or results >= 256 else 1024
-        return cls(terms, monoid, place, kept, reduced, Size(results), Size(count), sharers)
+        results, count = math.prod(into) // run, math.prod(reduced)
+        # Neighbouring threads should read neighbouring terms, and there should be threads enough to fill the GPU.
+        nearest = terms.nearest_axis(range(-len(shape), 0))
+        alone = count <= WARP or (results >= 8192 and count <= 1024 and (nearest is None or kept[nearest] is not None))
+        sharers = 1 if alone else WARP if count <= 4096 or results >= 256 else 1024
+        return cls(terms, monoid, place, tuple(kept), reduced, Size(results), Size(count), sharers, run)
 
     @property
     def threads(self) -> int:
@@ -63,14 +73,22 @@ def fold(job: Folding, condition: Formula | None, hopper: bool) -> None:
     result, rank = lang.block_index() * (job.threads // job.sharers) + thread // job.sharers, thread % job.sharers
     with when(result < job.results), when(True if condition is None else condition(())[0]):
         index = job.coordinates(result)
-        values = job.terms(index) if job.monoid is None else [job.monoid.finish(_folded(job, job.monoid, result, rank))]
+        if job.run > 1:
+            index[-1] = index[-1] * job.run
+            (values,) = job.terms([*index[:-1], index[-1] + arange(job.run)], run=(-1, job.run))
+        else:
+            values = stack(
+                [job.monoid.finish(_folded(job, job.monoid, result, rank))] if job.monoid else job.terms(index)
+            )
         tensor, position = job.place.location(index)
-        side_by_side = (
-            stack(values).astype(tensor.dtype).reshape(-1, math.gcd(len(values), 16 // tensor.dtype.itemsize))
-        )
-        offsets = np.arange(0, len(values), side_by_side.shape[1], dtype=np.uint64) * tensor.dtype.itemsize
+        count, size = values.shape[0], tensor.dtype.itemsize
+        vector = math.gcd(count, 16 // size)
+        addresses = tensor.address(position) + np.arange(0, count, vector, dtype=np.uint64) * size
         memory.store(
-            "global", tensor.address(position) + offsets, side_by_side, (rank == 0) & tensor.contains(position)
+            "global",
+            addresses,
+            values.astype(tensor.dtype).reshape(-1, vector),
+            (rank == 0) & tensor.contains(position),
         )
 
 

@@ -75,6 +75,17 @@ class Formula:
         """The coordinates that these nodes depend on."""
         return {self.nodes[n].detail for n in needed(self.nodes, roots) if self.nodes[n].op == "coordinate"}
 
+    def nearest_axis(self, among: Iterable[int]) -> int | None:
+        """The coordinate along which neighbours are nearest in the largest array that is read, if that is clear."""
+        reads = [node for node in self.nodes if node.op == "read"]
+        for read in sorted(reads, key=lambda node: -self.arguments[node.detail].size):
+            tensor = self.arguments[read.detail]
+            moving = [axis for axis in range(tensor.ndim) if tensor.shape[axis] > 1 and tensor.strides[axis]]
+            for axis in sorted(moving, key=lambda axis: abs(tensor.strides[axis])):
+                if axes := self.axes(read.args[axis]).intersection(among):
+                    return axes.pop() if len(axes) == 1 else None
+        return None
+
     def uses_accumulator(self, root: int) -> bool:
         return any(self.nodes[number].op == "accumulator" for number in needed(self.nodes, [root]))
 
@@ -92,9 +103,9 @@ class Formula:
             return None
         tensor, total = self.arguments[node.detail], np.zeros(len(shape) + 1, object)
         reach = np.array([max(extent - 1, 0) for extent in shape], object)
-        forms = self._affine_forms(node.args, len(shape))
-        for arg, extent, stride in zip(node.args, tensor.shape, tensor.strides, strict=True):
-            if (form := forms[arg]) is None:
+        forms = attrs.evolve(self, outputs=node.args).affine_forms(len(shape))
+        for form, extent, stride in zip(forms, tensor.shape, tensor.strides, strict=True):
+            if form is None:
                 return None
             ends = form[:-1] * reach
             if 0 not in shape and not 0 <= form[-1] + sum(ends[ends < 0]) <= form[-1] + sum(ends[ends > 0]) < extent:
@@ -102,11 +113,11 @@ class Formula:
             total += form * stride
         return Tensor.of(tensor.pointer + total[-1] * tensor.dtype.itemsize, tensor.dtype, shape, list(total[:-1]))
 
-    def _affine_forms(self, roots: Iterable[int], rank: int) -> dict[int, Any]:
-        """For each node, its coefficients of the coordinates and then its constant term; None if it is not affine."""
+    def affine_forms(self, rank: int) -> list[Any]:
+        """For each output, its coefficients of the coordinates and then its constant; None if it is not affine."""
         forms: dict[int, Any] = {}
         units = np.identity(rank + 1, object)
-        for number in needed(self.nodes, roots):
+        for number in needed(self.nodes, self.outputs):
             op, dtype, args, detail = self.nodes[number]
             terms, form = [forms[arg] for arg in args], None
             if dtype not in (i32, i64) or any(term is None for term in terms):
@@ -122,7 +133,7 @@ class Formula:
             elif dtype == i64 and op == "multiply" and not all(any(term[:-1]) for term in terms):
                 form = terms[0] * terms[1][-1] if any(terms[0][:-1]) else terms[1] * terms[0][-1]
             forms[number] = form
-        return forms
+        return [forms[output] for output in self.outputs]
 
     # Inside a kernel
 

@@ -27,7 +27,7 @@ def _limits(dtype: DType) -> tuple[int, int]:
 
 @attrs.frozen
 class Monoid:
-    """A plain reduction by `np.add`, `np.multiply`, `np.maximum` or `np.minimum`."""
+    """A plain reduction by one ufunc, such as `np.add` or `np.maximum`."""
 
     ufunc: np.ufunc
 

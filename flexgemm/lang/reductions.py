@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from .arguments import Long
-from .dtypes import FLOATS, NARROW_FLOATS, DType, f32, f64, i32, i64, u64
+from .dtypes import FLOATS, NARROW_FLOATS, DType, boolean, f32, f64, i32, i64, u64
 from .monoids import ArgExtreme, LogSumExp, Monoid
 from .tensor import Tensor
 
@@ -100,8 +100,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "mean": _mean,
     **dict.fromkeys(("max", "amax"), _extreme(np.maximum)),
     **dict.fromkeys(("min", "amin"), _extreme(np.minimum)),
-    "any": lambda x, axis=None, *, keepdims=False: np.sum(x != 0, axis, keepdims=keepdims) > 0,
-    "all": lambda x, axis=None, *, keepdims=False: np.sum(x == 0, axis, keepdims=keepdims) == 0,
+    "any": _extreme(np.logical_or, boolean),
+    "all": _extreme(np.logical_and, boolean),
     "argmax": _where_extreme(np.maximum),
     "argmin": _where_extreme(np.minimum),
     "split": _split,

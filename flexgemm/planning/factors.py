@@ -6,7 +6,8 @@ from typing import Any
 import attrs
 import numpy as np
 
-from ..lang.dtypes import FLOATS
+from ..lang.dtypes import FLOATS, DType
+from ..lang.formula import Node
 from ..lang.symbol import Symbol
 from ..operators import Operator, OrAnd, Product, Semiring, Types
 
@@ -19,6 +20,11 @@ class Pattern:
     present: Symbol
     k_range: tuple[Symbol, ...]  # the first and last k, from a tile's first and last row or column; or nothing
 
+    @property
+    def is_diagonal(self) -> bool:
+        forms = self.present.graph.formula(*self.k_range).affine_forms(2)
+        return [None if form is None else form.tolist() for form in forms] == [[1, 0, 0], [0, 1, 0]]
+
 
 @attrs.define(eq=False)
 class Factors:
@@ -30,6 +36,7 @@ class Factors:
     types: Types
     ranges: list[tuple[Symbol, ...]]
     condition: Symbol | None = None  # the product is computed this way only if this holds
+    product: Symbol | None = None  # if it takes no sum, and so no pass
     planes: list[dict[Any, Symbol]] = attrs.Factory(list)  # of A as M x K, and of B as N x K
     scalars: list[dict[Any, Symbol]] = attrs.Factory(list)
 
@@ -49,6 +56,17 @@ class Factors:
     def symbols(self) -> list[Symbol]:
         planes = (x for group in (*self.planes, *self.scalars) for x in group.values())
         return [*planes, *self.ranges[0], *self.ranges[1], *([] if self.condition is None else [self.condition])]
+
+    def inlined(self, x: Symbol) -> Symbol:
+        """With the product written into it, if each of its sums has only one term."""
+        graph, product = x.graph, self.product
+
+        def replaced(node: Node) -> Node:
+            if product is None or node.op != "accumulator":
+                return node
+            return graph.nodes[product.at([Symbol(graph, arg, ()) for arg in node.args], ()).node]
+
+        return x if product is None else x.rewritten(replaced)
 
     def as_matrices(self, x: Symbol) -> Symbol:
         """With the axes that a vector's product lacks."""
@@ -88,8 +106,27 @@ def variants(
     if type(operator) not in (Product, OrAnd):
         name = next(pattern.layout for pattern in patterns if pattern)
         raise TypeError(f"{name} cannot be used with {type(operator).__name__}, which has no rule for absent elements")
+    for side, pattern in enumerate(patterns):
+        if pattern and pattern.is_diagonal and type(operator) is Product and min(a.ndim, b.ndim) > 1:
+            return [attrs.evolve(factors(operator), product=_single_terms(a, b, masks, side, batch, types.accumulator))]
     checks = [np.all(np.isfinite(x)) for x, other in zip((b, a), patterns, strict=True) if other and x.dtype in FLOATS]
     if not checks or isinstance(operator, OrAnd):
         return [factors(operator).split()]
     finite: Any = checks[0] & checks[-1]
     return [factors(operator, finite).split(), factors(Semiring(np.add, np.multiply, 0), ~finite).split(masks)]
+
+
+def _single_terms(
+    a: Symbol, b: Symbol, masks: Sequence[Symbol | None], side: int, batch: tuple[int, ...], dtype: DType
+) -> Symbol:
+    """The product when the operand on `side` is diagonal, so that k is the row, or the column."""
+    *problem, i, j = a.graph.indices((*batch, a.shape[-2], b.shape[-1]))
+    k = (i, j)[side]
+
+    def at(x: Symbol, row: Symbol, column: Symbol) -> Symbol:
+        return x.broadcast_to((*batch, *x.shape[-2:]))[(*problem, row, column)]
+
+    product: Symbol = at(a, i, k).converted(dtype) * at(b, k, j).converted(dtype)
+    for mask, index in zip(masks, ((i, k), (k, j)), strict=True):
+        product = product if mask is None else product.apply("where", at(mask, *index), product, 0)
+    return product

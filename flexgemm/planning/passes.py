@@ -36,22 +36,26 @@ class Store:
 
 def arrange(variants: Sequence[Factors], results: Sequence[Store]) -> Job:
     graph, inputs = variants[0].a.graph, [symbol for factors in variants for symbol in factors.symbols]
+    results = [attrs.evolve(store, terms=tuple(map(variants[0].inlined, store.terms))) for store in results]
 
     def needs(store: Store) -> set[Derived]:
         return graph.derived_in(*store.terms, *inputs * graph.uses_accumulator(*store.terms))
 
-    waiting = {store: needs(store) for store in results}
-    for derived in reversed(graph.derived):
-        users = [store for store, needed in waiting.items() if derived in needed]
-        place = graph.symbol(derived.tensor)
-        if derived.monoid is None:
-            place = place[..., :: len(derived.terms)]
-        elif len(users) == 1 and users[0] in results and (direct := _redirected(users[0], derived)) is not None:
-            place = direct
-            del waiting[users[0]]
-        if users:
-            store = Store(derived.terms, place, derived.monoid, derived)
-            waiting[store] = needs(store)
+    waiting: dict[Store, set[Derived]] = {}
+    makers: dict[Derived, Store] = {}
+    queue = list(results)
+    for store in queue:
+        waiting[store] = needs(store)
+        for derived in sorted(waiting[store] - makers.keys(), key=graph.derived.index):
+            place = graph.symbol(derived.tensor)
+            place = place if derived.monoid else place[..., :: len(derived.terms)]
+            makers[derived] = Store(tuple(map(variants[0].inlined, derived.terms)), place, derived.monoid, derived)
+            queue.append(makers[derived])
+    for derived, maker in makers.items():
+        user, *others = (store for store, needed in waiting.items() if derived in needed)
+        if derived.monoid and not others and user in results and (direct := _redirected(user, derived)) is not None:
+            del waiting[user]
+            waiting[attrs.evolve(maker, place=direct)] = waiting.pop(maker)
 
     steps: list[Problem | Fold] = []
     while waiting:

@@ -12,18 +12,6 @@ from ..lang.monoids import Monoid
 from ..operators import Operator
 
 
-def _contiguous_axis(formula: Formula, default: int) -> int:
-    """The matrix axis, 0 or 1, along which neighbours are nearest in the largest array that is indexed."""
-    reads = [node for node in formula.nodes if node.op == "read"]
-    for read in sorted(reads, key=lambda node: -math.prod(formula.arguments[node.detail].shape)):
-        tensor = formula.arguments[read.detail]
-        moving = [axis for axis in range(tensor.ndim) if tensor.shape[axis] > 1 and tensor.strides[axis]]
-        for axis in sorted(moving, key=lambda axis: abs(tensor.strides[axis])):
-            if axes := formula.axes(read.args[axis]) & {-1, -2}:
-                return default if len(axes) == 2 else axes.pop() + 2
-    return default
-
-
 @attrs.frozen(cache_hash=True)
 class Matrix:
     """An operand or a result: a formula with an output for each plane, over (batch..., rows, columns)."""
@@ -40,7 +28,7 @@ class Matrix:
         if view is not None and 1 in shape[-2:]:  # a vector runs along its length if it is contiguous there
             length = int(shape[-1] > 1)
             return cls(formula, shape, views, length if view.strides[length - 2] == 1 else 1 - length)
-        return cls(formula, shape, views, _contiguous_axis(formula, 1))
+        return cls(formula, shape, views, int(formula.nearest_axis((-2, -1)) != -2))
 
     @property
     def dtypes(self) -> tuple[DType, ...]:
