@@ -10,7 +10,7 @@ REPEATS = 3
 
 # CUDA and the library are loaded, by a product of another type, before the clock starts.
 PROGRAM = """
-import time
+import gc, time
 start = time.perf_counter()
 import flexgemm as fg
 imported = time.perf_counter()
@@ -21,6 +21,7 @@ fg.matmul(*torch.ones(2, 8, 8, device="cuda"))
 for n in (4096, 4095):
     a = torch.ones(n, n, device="cuda", dtype=torch.bfloat16)
     torch.cuda.synchronize()
+    gc.collect()  # a full collection of PyTorch's objects would take longer than the call
     start = time.perf_counter()
     fg.matmul(a, a)
     print(time.perf_counter() - start)
@@ -29,7 +30,8 @@ LABELS = ("import flexgemm", "loading it, at first use", "first 4096^3 (one kern
 
 
 def run(cache: str) -> list[float]:
-    output = subprocess.check_output([sys.executable, "-c", PROGRAM], env=os.environ | {"FLEXGEMM_CACHE_DIR": cache})
+    settings = {"FLEXGEMM_CACHE_DIR": cache, "CUDA_CACHE_DISABLE": "1"}  # NVRTC has a cache of its own, in the driver
+    output = subprocess.check_output([sys.executable, "-c", PROGRAM], env=os.environ | settings)
     return list(map(float, output.split()))
 
 

@@ -3,6 +3,7 @@
 import itertools
 from typing import Any
 
+import attrs
 import numpy as np
 
 from .calling.arguments import Arguments
@@ -71,13 +72,18 @@ def reference(arguments: Arguments) -> Any:
     product_sizes(a.shape, b.shape)
     widened = _precise(operator.types(a.dtype, b.dtype).accumulator)
     with np.errstate(all="ignore"):
-        a, b = (_transformed(x, transform, widened) for x, transform in ((a, spec.transform_a), (b, spec.transform_b)))
+        a, b = (
+            _transformed(x, operator.widened(x, widened), transform)
+            for x, transform in ((a, spec.transform_a), (b, spec.transform_b))
+        )
         types = operator.types(a.dtype, b.dtype)
         left, right = (operator.widened(x, _precise(types.accumulator)) for x in (a, b))
         sums = _sums(operator, left, right, masks)
         dropped = (..., *(slice(None) if x.ndim > 1 else 0 for x in (a, b)))
         acc, *extras = (x[dropped] for x in (sums if operator.extras else [sums]))
-        result = acc = np.asarray(operator.result(acc, types)).view(_Bounded)
+        result = acc = np.asarray(
+            operator.result(acc, attrs.evolve(types, result=spec.stored_type(types.result)))
+        ).view(_Bounded)
         if types.result == boolean and not spec.counts_booleans:
             result = acc = acc != 0
         if spec.epilogue is not None:
@@ -106,14 +112,14 @@ def _sums(operator: Operator, a: np.ndarray, b: np.ndarray, masks: tuple[list[np
     return operator.reference(*matrices(a * in_a, b * in_b))
 
 
-def _transformed(x: np.ndarray, transform: Any, widened: DType) -> np.ndarray:
+def _transformed(x: np.ndarray, widened: np.ndarray, transform: Any) -> np.ndarray:
     if transform is None:
         return x
     function = _concrete(transform, Role.STATIC, widen=True)
     if getattr(transform, "block", None) is None:
-        result = np.broadcast_to(function(x.astype(widened).view(_Bounded)), x.shape)
+        result = np.broadcast_to(function(widened.view(_Bounded)), x.shape)
     else:
-        axis, parts = blocks_of(x.astype(widened), transform, "the transform")
+        axis, parts = blocks_of(widened, transform, "the transform")
         result = np.stack([np.broadcast_to(part, parts[0].shape) for part in function(parts)], axis + 1).reshape(
             x.shape
         )

@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 
 from .epilogues import Epilogue
 from .kernels.schedule import Schedule
+from .lang import round_up
 from .lang.dtypes import FLOATS
 from .operators import Operator
 from .spec import Gemm
@@ -19,11 +20,16 @@ SHAPES = ((1, 1, 1), (3, 131, 7), (67, 2, 33), (72, 40, 136), (130, 71, 65))  # 
 SCHEDULES = (Schedule(), Schedule(swap=True, pack=True), Schedule(loop="multistage", pack=False, swap=False))
 
 
-def check(case: Operator | Epilogue | Transform | Callable[..., dict[str, Any]], dtype: DTypeLike = np.float32) -> None:
+def check(
+    case: Operator | Epilogue | Transform | Callable[..., dict[str, Any]],
+    dtype: DTypeLike = np.float32,
+    multiple: int = 1,
+) -> None:
     """Raise an AssertionError, which names the shape and the schedule, unless the kernels agree with `Gemm.reference`.
 
     `case` is a component. If it needs arrays of a matching size, it is instead a function `(draw, m, n, k)` that gives
     a dict of any of `a`, `b`, `operands` and the fields of a `Gemm`. `draw(*shape)` makes an array of `dtype`.
+    Sizes are rounded up to `multiple`, for components that work on pairs or blocks.
     """
     rng, orders = np.random.default_rng(0), itertools.cycle("CCF")
 
@@ -32,7 +38,8 @@ def check(case: Operator | Epilogue | Transform | Callable[..., dict[str, Any]],
         values = rng.integers(0 if np.dtype(dtype).kind in "ub" else -3, 4, shape).astype(dtype)
         return np.asfortranarray(values) if next(orders) == "F" else values
 
-    for (m, n, k), schedule in itertools.product(SHAPES, SCHEDULES):
+    for sizes, schedule in itertools.product(SHAPES, SCHEDULES):
+        m, n, k = (round_up(size, multiple) for size in sizes)
         fields = {"a": draw(m, k), "b": draw(k, n), "operands": (), **_fields(case, draw, m, n, k)}
         arguments = fields.pop("a"), fields.pop("b"), *fields.pop("operands")
         spec = Gemm(schedule=schedule, **fields)

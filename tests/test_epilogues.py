@@ -205,8 +205,22 @@ def test_quantise_saturates_and_gives_the_largest_magnitude(dtype, limits, rng):
         assert_same(values, np.clip(16 * exact(a, b), *limits))
 
 
+@pytest.mark.parametrize("dtype", ["i4", "u4", "i8", "f2"])
+def test_quantise_saturates_in_every_type(dtype):
+    limits = (np.finfo if dtype == "f2" else np.iinfo)(dtype)
+    values, _ = fg.matmul(np.float32([[1e30], [-1e30]]), np.float32([[1]]), epilogue=Quantise(1.0, dtype))
+    assert values[:, 0].tolist() == [limits.max, limits.min]
+
+
+def test_stock_epilogues_on_integers():
+    three = np.uint32([[3]])
+    assert fg.matmul(three, three, epilogue=Residual(np.float32([[0.5]]), 2.0)) == 10
+    assert fg.matmul(three, three, epilogue=SiLU()) == pytest.approx(9 * scipy.special.expit(9))
+    assert fg.matmul(three * 100, three * 100, epilogue=Quantise(100_000, "i4"))[0] == 2**31 - 1
+
+
 @pytest.mark.parametrize("arch", ["sm_89", "sm_90a"])
-@pytest.mark.parametrize("size", [(8192, 8192, 1024), (3000, 5002, 776)], ids=str)
+@pytest.mark.parametrize("size", [(8192, 8192, 1024), (3000, 5002, 776), (4096, 4096, 4096)], ids=str)
 @pytest.mark.parametrize(
     "fields",
     [

@@ -134,6 +134,6 @@ def test_check_passes_a_sound_component_and_finds_an_unsound_one():
             return super().reference(a, b) + (a.shape[-1] == 33)
 
     check(fg.epilogues.SiLU(), "f2")
-    check(fg.transforms.Scale(0.5))
+    check(fg.transforms.Hadamard(4), multiple=4)
     with pytest.raises(AssertionError, match="at M = 67, N = 2, K = 33"):
         check(Wrong())

@@ -74,6 +74,19 @@ def test_integer_infinity_never_wraps(dtype, large, operator, rng):
         assert infinity is None or (witness[0] == -1).all()
 
 
+def test_infinity_survives_a_change_of_type():
+    w = np.int8([[0, 127], [127, 0]])
+    assert fg.matmul(w, w, operator=MinPlus(), out=w.copy()).tolist() == w.tolist()
+    for dtype, infinity in [("i2", 2**15 - 1), ("i8", 2**63 - 1), ("f4", np.inf)]:
+        for result in both(w, w, operator=MinPlus(), out_dtype=dtype, transform_a=np.positive):
+            assert result.tolist() == [[0, infinity], [infinity, 0]]
+
+
+def test_float_terms_of_integers_are_summed_as_floats():
+    for result in both(np.ones((1, 2), "i4"), np.ones((2, 1), "i4"), operator=Semiring(np.add, np.hypot, 0)):
+        assert result[0, 0] == pytest.approx(2 * np.sqrt(2))
+
+
 def test_or_and_runs_on_the_tensor_cores(rng):
     a, b = rng.standard_normal((2, 60, 60)) * (rng.random((2, 60, 60)) < 0.1) * 1e-30
     for result in both(a, b, operator=OrAnd()):

@@ -26,7 +26,7 @@ def test_updates_in_place_are_seen_by_the_caller():
         halve(offsets)
         np.maximum(acc, -1, out=acc)
         acc[acc > 1] = 7
-        return np.clip(acc + offsets, a_min=None, a_max=7.25).round(1).astype("f4", copy=False)
+        return np.clip(acc + offsets, a_min=None, a_max=7.25).round(1).astype("f4")
 
     offsets = np.float64([1, 0.25])
     expected = fg.Gemm(epilogue=epilogue).reference(A, EYE, offsets)
@@ -34,8 +34,20 @@ def test_updates_in_place_are_seen_by_the_caller():
     np.testing.assert_allclose(traced(epilogue, offsets), expected)
     with pytest.raises(TypeError, match="in place"):
         traced(halve, dtype="i4")
-    with pytest.raises(fg.TraceError, match="views"):
+    with pytest.raises(fg.TraceError, match="is a view"):
         traced(lambda acc: halve(acc[:, :1]))
+
+
+def test_masks_select_rows_and_new_arrays_are_copies():
+    def epilogue(x):
+        x[x.max(axis=1) > 2] = 0
+        for copy in (x**1, np.conj(x), np.clip(x, None, None)):
+            copy *= 2
+        total = same = x.sum()
+        same += 1
+        return x + total
+
+    assert_same(traced(epilogue), epilogue(A.copy()))
 
 
 def test_integer_scalars_never_wrap():
@@ -45,6 +57,8 @@ def test_integer_scalars_never_wrap():
     assert_same(traced(lambda x, y, t: np.where(y == t, 0, x), labels, -1), A)
     assert_same(traced(lambda x, y: np.where(y == -1, 0, x), labels), A)
     assert_same(traced(lambda x, y: x + np.where(x > 0, 1000, 1) * y, labels), A + np.where(A > 0, 1000, 1) * labels)
+    assert traced(np.greater, -1, dtype="u8").all() and not traced(lambda x: x == -1, dtype="u8").any()
+    assert_same(traced(lambda x, s: x * (1 << s), 40), A * 2**40)
     for alpha in (2**32, np.int64(2**30)):
         assert_same(fg.gemm(np.int32(A), np.int32(EYE), np.zeros((2, 2), "i8"), alpha=alpha), np.int64(A) * alpha)
 

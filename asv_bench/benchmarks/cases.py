@@ -141,7 +141,7 @@ def _min_plus(dtype: str, n: int) -> Trial:
 
     a, b = torch.randint(1, 10_000, (2, n, n), device="cuda").to(getattr(torch, dtype))
     spec, rows = fg.Gemm(operator=fg.operators.MinPlus()), torch.randperm(n, device="cuda")[:64]
-    x, y = a.float(), b.float()
+    x, y = _operands(n, n, n, "f32", "NN")
 
     def error(result: Any) -> float:
         return 0.0 if all(torch.equal(result[i], (a[i, :, None] + b).amin(0)) for i in rows) else math.inf

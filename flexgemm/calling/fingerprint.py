@@ -71,8 +71,11 @@ def fingerprint(value: Any, within: tuple[Any, ...] = ()) -> object:
         if len(value) > MAX_ITEMS or len(within) > MAX_DEPTH:
             raise Volatile
         return kind, *[fingerprint(item, (*within, kind)) for item in (value.items() if kind is dict else value)]
-    if isinstance(value, np.dtype | enum.Enum):
+    if isinstance(value, np.dtype):
         return kind, value
+    if isinstance(value, enum.Enum):
+        methods = [x for x in vars(kind).values() if isinstance(x, types.FunctionType) and _is_users(x)]
+        return value, fingerprint((value.value, *methods), within)
     if isinstance(value, np.generic):
         return kind, value.tobytes()
     if isinstance(value, type):
@@ -135,11 +138,11 @@ def class_fingerprint(cls: type, within: tuple[Any, ...] = ()) -> object:
     """A class, with its methods and attributes."""
     if _from_library(cls.__module__) or any(cls is outer for outer in within):
         return cls
-    members: list[Any] = []
+    members: list[Any] = [("", type(cls))]
     for base in cls.__mro__:
         for name, member in () if _from_library(base.__module__) else vars(base).items():
+            member = member.fget if type(member) is property else getattr(member, "__func__", member)
             written = isinstance(member, types.FunctionType) and _is_users(member)
-            if (name.startswith("__") and not written) or type(member) is types.MemberDescriptorType:
-                continue
-            members.append(member.fget if type(member) is property else getattr(member, "__func__", member))
-    return cls, *[fingerprint(member, (*within, cls)) for member in members]
+            if written or not (name.startswith("__") or type(member) is types.MemberDescriptorType):
+                members.append((name, member))
+    return cls, *[(name, fingerprint(member, (*within, cls))) for name, member in members]

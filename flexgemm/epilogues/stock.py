@@ -5,11 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 import attrs
+import ml_dtypes
 import numpy as np
 
 from ..component import Array, Operand
 from ..lang import dtypes
-from ..lang.functions import MEANINGS
+from ..lang.functions import MEANINGS, promote
 from ..lang.traced import Traced
 from .base import Epilogue
 
@@ -42,7 +43,9 @@ class Residual(Epilogue):
     beta: Operand = None
 
     def __call__(self, acc: Any, /) -> Any:
-        return acc + (self.values if self.beta is None else self.beta * self.values.astype(acc.dtype))
+        return acc + (
+            self.values if self.beta is None else self.beta * self.values.astype(promote(self.values.dtype, acc.dtype))
+        )
 
 
 @attrs.frozen
@@ -54,7 +57,7 @@ class ReLU(Epilogue):
 @attrs.frozen
 class SiLU(Epilogue):
     def __call__(self, acc: Any, /) -> Any:
-        return acc / (1 + np.exp(-acc))
+        return acc / (1 + np.exp(-1.0 * acc))
 
 
 @attrs.frozen
@@ -100,9 +103,11 @@ class Quantise(Epilogue):
     dtype: Any = attrs.field(converter=_dtype)
 
     def __call__(self, acc: Any, /) -> Any:
-        scaled = acc * self.scale
-        if self.dtype in dtypes.INTEGERS:
-            scaled = np.clip(np.rint(scaled), np.iinfo(self.dtype).min, np.iinfo(self.dtype).max)
-        elif self.dtype in dtypes.FP8 and not isinstance(acc, Traced):  # a kernel's cast saturates by itself
-            scaled = np.clip(scaled, -dtypes.FP8[self.dtype], dtypes.FP8[self.dtype])
-        return scaled.astype(self.dtype), np.abs(acc).max()
+        wide = acc * 1.0  # an integer product could wrap
+        scaled, amax = wide * self.scale, np.abs(wide).max() if acc.size else np.abs(wide).sum()
+        if self.dtype in dtypes.FLOATS:
+            largest = float(ml_dtypes.finfo(self.dtype).max)  # type: ignore[no-untyped-call]
+            return np.clip(scaled, -largest, largest).astype(self.dtype), amax
+        limits, scaled = np.iinfo(self.dtype), np.rint(scaled)
+        within = np.maximum(scaled, limits.min).astype(self.dtype)  # the largest integer may not be a float at all
+        return np.where(scaled >= float(limits.max), limits.max, within).astype(self.dtype), amax

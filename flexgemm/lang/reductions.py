@@ -9,6 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from .arguments import Long
+from .builder import TraceError
 from .dtypes import FLOATS, NARROW_FLOATS, DType, boolean, f32, f64, i32, i64, u64
 from .monoids import ArgExtreme, LogSumExp, Monoid
 from .tensor import Tensor
@@ -86,6 +87,8 @@ def _mean(x: "Symbol", axis: Any = None, *, keepdims: bool = False) -> Any:
 
 
 def _split(x: "Symbol", sections: int, axis: int = 0) -> list["Symbol"]:
+    if not isinstance(sections, int):
+        raise TraceError("np.split can be traced only into equal parts; use slices")
     axis = normalize_axis_index(axis, x.ndim)
     size, left_over = divmod(x.shape[axis], sections)
     if left_over:

@@ -1,6 +1,5 @@
 """Symbols: the whole arrays that a user's function is called with, so that it writes down a formula."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -152,11 +151,15 @@ class Symbol(Traced):
         return self.shape[0]
 
     def _call(self, name: str, operands: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        return FUNCTIONS[name](*operands, **options) if name in FUNCTIONS else super()._call(name, operands, options)
+        if name not in FUNCTIONS:
+            return super()._call(name, operands, options)
+        if unknown := options.keys() - {"axis", "keepdims", *["dtype"] * (name in ("sum", "prod"))}:
+            raise TraceError(f"{name} cannot be traced with {unknown.pop()}=; use np.where and astype before it")
+        return FUNCTIONS[name](*operands, **options)
 
     def __getattr__(self, name: str) -> Any:
         if name in FUNCTIONS and hasattr(np.ndarray, name):
-            return functools.partial(FUNCTIONS[name], self)
+            return lambda *operands, **options: self._call(name, (self, *operands), options)
         if not name.startswith("_") and hasattr(np.ndarray, name):
             raise TraceError(f"`.{name}` cannot be traced; use arithmetic, comparisons, np.where and ufuncs")
         raise AttributeError(name)
@@ -167,7 +170,10 @@ class Symbol(Traced):
         return Symbol(self.graph, self.node, self.shape, weak=self.weak, final=self.final)
 
     def astype(self, dtype: DTypeLike, copy: bool = True) -> "Symbol":
-        return Symbol(self.graph, self._as(dtypes.supported(dtype, "astype's argument")), self.shape, final=True)
+        result = Symbol(self.graph, self._as(dtypes.supported(dtype, "astype's argument")), self.shape, final=True)
+        if not copy and result.node == self.node:
+            self.viewed = result.viewed = True
+        return result
 
     def converted(self, dtype: DType) -> "Symbol":
         return Symbol(self.graph, self._as(dtype), self.shape)
@@ -188,6 +194,8 @@ class Symbol(Traced):
             return float if self.weak else self.dtype
         if any(other.dtype in FLOATS or other.dtype == u64 for other in others):
             return int
+        if all(other.weak for other in others):  # among themselves, Python's ints do not wrap at 32 bits
+            return i64
         if function in _COMPARISONS:
             return self.dtype if all(other.dtype != i32 for other in others) or not self._fits(i32) else int
         return int if self.graph.nodes[self.node].op == "constant" else self.dtype
@@ -204,27 +212,34 @@ class Symbol(Traced):
             shapes = " and ".join(str(x.shape) for x in symbols)
             raise ValueError(f"operands of {function} with shapes {shapes} do not broadcast") from None
         symbols = [x.broadcast_to(shape) for x in symbols]
+        signed = [x for x in symbols if x.dtype.kind == "i"]
+        if function in _COMPARISONS and signed and any(x.dtype == u64 for x in symbols):  # no type holds both
+            if_negative = getattr(np, function)(*(-1 if x is signed[0] else 0 for x in symbols))
+            plain = self.apply(
+                function, *(x.converted(u64) if x.dtype == u64 else x.converted(i64).converted(u64) for x in symbols)
+            )
+            return self.apply("where", signed[0] < 0, bool(if_negative), plain)
         condition = [symbols.pop(0)._as(boolean)] if function == "where" else []
         taken, given = signature(function, *(x._type(function, symbols) for x in symbols))
         node = self.graph.add(Node(function, given, (*condition, *(x._as(taken) for x in symbols))))
         return Symbol(self.graph, node, shape, weak=given != boolean and all(x.weak for x in symbols))
 
     def updated(self, result: "Symbol") -> "Symbol":
-        if self.weak and not self.shape:  # a Python number, which is never changed in place
+        if not self.shape:  # a scalar, which is never changed in place
             return result
-        if self.viewed:
-            raise TraceError(
-                "an array that has views, or is one, cannot be changed in place; write x = x * y, not x *= y"
-            )
         if dtypes.kind(result.dtype) > dtypes.kind(self.dtype):
             raise TypeError(f"a {result.dtype} result cannot be stored in place in an array of {self.dtype}")
-        self.node, self.final = result.broadcast_to(self.shape)._as(self.dtype), False
+        if self.viewed:
+            raise TraceError("an array that is a view, or has one, cannot be changed in place; write x = x * y")
+        self.node, self.final, self.weak = result.broadcast_to(self.shape)._as(self.dtype), False, False
         return self
 
     def __setitem__(self, mask: Any, value: Any) -> None:
-        if not (isinstance(mask, Symbol) and mask.dtype == boolean and np.ndim(value) == 0):
+        fits = isinstance(mask, Symbol) and mask.dtype == boolean and mask.shape == self.shape[: mask.ndim]
+        if not fits or np.ndim(value) or not self.shape:
             raise TraceError("only `x[mask] = scalar` can be traced; use np.where for any other assignment")
-        self.updated(self.apply("where", mask, value, self))
+        mask = mask.copy()[..., *[None] * (self.ndim - mask.ndim)]  # it selects along the first axes
+        self.updated(self.apply("where", mask, self.constant(value).converted(self.dtype), self))
 
     # Indexing
 

@@ -1,5 +1,6 @@
 """NumPy's protocols for traced values, so that `np.maximum(x + 1, 0)` records itself."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -17,12 +18,12 @@ def _clip(x: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max:
     low, high = (min if a_min is None else a_min), (max if a_max is None else a_max)
     x = x if low is None else np.maximum(x, low)
     x = x if high is None else np.minimum(x, high)
-    return x if out is None else out.updated(x)
+    return x.copy() if out is None else out.updated(x)
 
 
 def _round(x: Any, decimals: int = 0) -> Any:
     if x.dtype not in FLOATS and decimals >= 0:
-        return x
+        return x.copy()
     return (np.rint(x * 10.0**decimals) / 10.0**decimals if decimals else np.rint(x)).converted(x.dtype)
 
 
@@ -36,7 +37,7 @@ DERIVED: dict[str, Callable[..., Any]] = {
     "square": lambda x: x * x,
     "reciprocal": lambda x: (1 / x).converted(x.dtype),
     "fabs": lambda x: abs(x * 1.0),
-    "conjugate": lambda x: x,
+    "conjugate": lambda x: x.copy(),
     "expit": lambda x: 1 / (1 + np.exp(-1.0 * x)),
     "round": _round,
     "clip": _clip,
@@ -108,7 +109,7 @@ class Traced(NDArrayOperatorsMixin):
             raise TraceError(f"{name}{given} cannot be traced; use arithmetic, comparisons, np.where and ufuncs")
         exponent = operands[-1] if name == "power" else None
         if type(exponent) is int and 1 <= exponent <= 4:
-            return operands[0] if exponent == 1 else operands[0] ** (exponent - 1) * operands[0]
+            return functools.reduce(np.multiply, [operands[0]] * (exponent - 1), operands[0].copy())
         return self.apply(name, *operands)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:

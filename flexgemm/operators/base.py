@@ -104,8 +104,8 @@ class Operator(Component):
         return Types(i32, i32, i32 if common != boolean and a.itemsize == b.itemsize == 1 else common)
 
     def widened(self, x: Any, dtype: DType) -> Any:
-        """An operand as `reference` gets it."""
-        return x.astype(dtype)
+        """An operand as a transform or `reference` gets it: in the accumulator's type, if that loses nothing."""
+        return x.astype(dtype if x.itemsize < dtype.itemsize or np.can_cast(x.dtype, dtype) else x.dtype)
 
     def planes(self, x: Any, types: Types) -> dict[str, Any]:
         """The named tiles that a stage holds for an operand `x`, each a NumPy function of it.
@@ -127,7 +127,7 @@ class Operator(Component):
         return state.read()
 
     def result(self, acc: Any, types: Types) -> Any:
-        """A NumPy function of the finished sum, which is what the epilogue sees."""
+        """A NumPy function of the sum, which the epilogue sees. With none, `types.result` is what is stored."""
         return acc
 
     def reference(self, a: np.ndarray, b: np.ndarray) -> Any:

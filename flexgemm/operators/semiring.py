@@ -42,6 +42,14 @@ class Semiring(Operator):
     def extras(self) -> tuple[DType, ...]:
         return (i32,) * self.witness
 
+    def types(self, a: DType, b: DType) -> Types:
+        """As for the ordinary product, unless the functions make floats of integers."""
+        types = Operator.types(self, a, b)
+        one = np.ones(1, types.accumulator)
+        with np.errstate(all="ignore"):
+            dtype = self.add(one, self.multiply(one, one)).dtype
+        return Types(dtype, dtype, dtype) if dtype in FLOATS and one.dtype not in FLOATS else types
+
     def planes(self, x: Any, types: Types) -> dict[str, Any]:
         return {"value": x}
 
@@ -78,10 +86,15 @@ class Semiring(Operator):
         return (state.best, state.witness) if self.witness else state.best
 
     def result(self, acc: Any, types: Types) -> Any:
-        """A narrower integer result gets its own limit in place of the accumulator's."""
-        if types.result in (*FLOATS, boolean, types.accumulator) or np.isfinite(self.zero):
+        """An integer infinity becomes that of the result's type, and the rest saturates."""
+        if acc.dtype in FLOATS or types.result in (boolean, acc.dtype) or np.isfinite(self.zero):
             return acc
-        return np.clip(acc, np.iinfo(types.result).min, np.iinfo(types.result).max)
+        finite = acc
+        if types.result not in FLOATS:
+            ours, theirs = np.iinfo(acc.dtype), np.iinfo(types.result)
+            finite = np.clip(acc, max(ours.min, theirs.min), min(ours.max, theirs.max))
+        dtype = types.result if types.result.itemsize >= acc.itemsize or types.result in FLOATS else acc.dtype
+        return np.where(acc == self._zero(acc.dtype), np.asarray(self._zero(types.result), dtype), finite.astype(dtype))
 
     def reference(self, a: np.ndarray, b: np.ndarray, present: tuple[Any, Any] = (True, True)) -> Any:
         shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
@@ -112,8 +125,8 @@ class OrAnd(Operator):
     def types(self, a: DType, b: DType) -> Types:
         return Types(f16, f32, boolean)
 
-    def widened(self, x: Any, dtype: DType) -> Any:
-        return (x != 0).astype(dtype)
-
     def planes(self, x: Any, types: Types) -> dict[str, Any]:
-        return {"value": self.widened(x, f16)}
+        return {"value": (x != 0).astype(f16)}
+
+    def reference(self, a: np.ndarray, b: np.ndarray) -> Any:
+        return (a != 0).astype(float) @ (b != 0)

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 
 from ..backends import Target
+from ..kernels.routes_out import PredicatedOut
 from ..kernels.schedule import Schedule
 from ..kernels.specialised import REGISTER_FILE, registers
 from ..kernels.stages import stage_bytes
-from ..kernels.writer import HEAVY
+from ..kernels.writer import HEAVY, Output
 from ..lang.isa.threads import WARP
 from .problem import Problem
 from .routing import output, tile_layouts
@@ -32,12 +33,13 @@ def register_limit(schedule: Schedule) -> int:
     return min(255, REGISTER_FILE // (WARP * schedule.team_warps))
 
 
-def spare_registers(problem: Problem, schedule: Schedule) -> int:
+def spare_registers(problem: Problem, schedule: Schedule, results: Output) -> int:
     """Those that the epilogue's operands can wait in. Cores that load fragments leave none."""
-    working = 24 if problem.epilogue.weight <= HEAVY else 96
-    return max(0, register_limit(schedule) - accumulator_registers(problem, schedule) - working) * (
-        schedule.core == "wgmma"
-    )
+    if schedule.core != "wgmma" or problem.epilogue.weight > HEAVY:
+        return 0
+    predicated = any(isinstance(route, PredicatedOut) for route in results.routes)
+    working = 80 if predicated else 24 if schedule.pingpong else 48
+    return max(0, register_limit(schedule) - accumulator_registers(problem, schedule) - working)
 
 
 def objections(problem: Problem, schedule: Schedule, target: Target) -> Iterator[str]:

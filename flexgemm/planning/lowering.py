@@ -98,7 +98,7 @@ class _Lowering:
             names = dict(zip("AB", routes[:: -1 if schedule.swap else 1], strict=True))
             names["D"] = ", ".join(filter(None, [_names(results.routes), "partial reductions" * bool(partials)]))
             self.passes.append(Pass(problem, schedule, names, len(self.launches)))
-            spare = spare_registers(problem, schedule)
+            spare = spare_registers(problem, schedule, results)
             results = attrs.evolve(results, partials=tuple(x for x, _ in partials), spare_registers=spare)
             self._main_loop(problem, schedule, factors, results)
         for _, merge in partials:

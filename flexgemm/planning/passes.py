@@ -98,7 +98,7 @@ def _pass(factors: Factors, stores: list[Store]) -> Problem:
     if len(stores[0].shape) != rank or factors.as_matrices(stores[0].terms[0]).shape[:-1] != (*factors.batch, m):
         whole = (*factors.batch, *[m][: factors.a.ndim - 1], *[n][: factors.b.ndim - 1])
         raise ValueError(
-            f"acc has shape {whole}, and is used in one of shape {stores[0].shape}: only its last axis may change"
+            f"acc has shape {whole}, and is used in one of shape {stores[0].shape}: only a matrix's columns may change"
         )
     stores = sorted(stores, key=lambda store: store.monoid is not None)
     terms = [factors.as_matrices(term) for store in stores for term in store.terms]

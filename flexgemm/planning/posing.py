@@ -40,8 +40,8 @@ def pose(spec: Spec, a: Any, b: Any, operands: tuple[Any, ...], out: Any, identi
     (a, a_pattern), (b, b_pattern) = _operand(graph, a, "columns_of"), _operand(graph, b, "rows_of")
     batch, m, n, _ = product_sizes(a.shape, b.shape)
     widened = operator.types(a.dtype, b.dtype).accumulator
-    a = _transformed(a, spec.transform_a, widened, "transform_a")
-    b = _transformed(b, spec.transform_b, widened, "transform_b")
+    a = _transformed(a, operator.widened(a, widened), spec.transform_a, "transform_a")
+    b = _transformed(b, operator.widened(b, widened), spec.transform_b, "transform_b")
     types = operator.types(a.dtype, b.dtype)
 
     # Vectors become matrices for the kernel, while the epilogue sees the shape that the caller gets.
@@ -49,7 +49,11 @@ def pose(spec: Spec, a: Any, b: Any, operands: tuple[Any, ...], out: Any, identi
         graph.array("accumulator", dtype, (*batch, m, n), at)[..., *(slice(None) if x.ndim > 1 else 0 for x in (a, b))]
         for at, dtype in enumerate((types.accumulator, *operator.extras))
     )
-    values, several = _epilogue(operator.result(acc.copy(), types), types, spec, operands)
+    stored = attrs.evolve(
+        types,
+        result=spec.stored_type(types.result, getattr(out[0] if type(out) is tuple and out else out, "dtype", None)),
+    )
+    values, several = _epilogue(operator.result(acc.copy(), stored), types, spec, operands)
     wanted_types = _wanted(spec, values, len(extras))
     values, several = [*values, *(extra.astype(extra.dtype) for extra in extras)], several or bool(extras)
 
@@ -133,15 +137,15 @@ def _returned(graph: Graph, value: Any, name: str, shape: tuple[int, ...] | None
         raise ValueError(f"{name} returned the shape {symbol.shape}, which does not broadcast to {shape}") from None
 
 
-def _transformed(x: Symbol, transform: Any, widened: DType, name: str) -> Symbol:
+def _transformed(x: Symbol, widened: Symbol, transform: Any, name: str) -> Symbol:
     if transform is None:
         return x
     graph, function = x.graph, _symbolic(x.graph, transform, Role.STATIC)
     if getattr(transform, "block", None) is None:
-        result = _returned(graph, function(x.astype(widened)), name, x.shape)
+        result = _returned(graph, function(widened), name, x.shape)
         return result.astype(transformed_type(x.dtype, result.dtype))
     # Each block is computed once, by one thread, into the workspace. Its elements lie side by side there.
-    axis, parts = blocks_of(x.astype(widened), transform, name)
+    axis, parts = blocks_of(widened, transform, name)
     results = [_returned(graph, part, name, parts[0].shape) for part in function(parts)]
     if len(results) != len(parts):
         raise ValueError(f"{name} returned {len(results)} arrays for a block of {len(parts)}")

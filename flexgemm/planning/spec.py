@@ -8,7 +8,7 @@ import attrs
 from ..component import Role, roles
 from ..kernels.schedule import Schedule
 from ..lang import dtypes
-from ..lang.dtypes import boolean
+from ..lang.dtypes import DType, boolean
 from ..operators import Operator, Product
 
 PRECISIONS = ("highest", "high", "tf32", "native")
@@ -57,6 +57,11 @@ class Spec:
     precision: str = attrs.field(default="highest", validator=_precision)
     out_dtype: Any = attrs.field(default=None, converter=_out_dtype)
     schedule: Schedule = attrs.field(default=None, converter=_schedule)
+
+    def stored_type(self, natural: DType, out: DType | None = None) -> DType:
+        """The type that the product itself is stored as, if there is no epilogue; otherwise its natural one."""
+        wanted = self.out_dtype[0] if isinstance(self.out_dtype, tuple) else self.out_dtype
+        return natural if self.epilogue else next(dtype for dtype in (wanted, out, natural) if dtype is not None)
 
     @property
     def counts_booleans(self) -> bool:

@@ -1,5 +1,6 @@
 """Modular and Hamming products. Once this package is installed, they are also found under `fg.operators`."""
 
+import operator
 from typing import Any
 
 import attrs
@@ -15,7 +16,7 @@ INT32, UINT32, INT64 = map(np.dtype, ("int32", "uint32", "int64"))
 class Modular(fg.Operator):
     """The product of integer matrices modulo `modulus`, such as a prime, below 2**31. The result is int32."""
 
-    modulus: int = attrs.field(validator=[attrs.validators.ge(2), attrs.validators.lt(2**31)])
+    modulus: int = attrs.field(converter=operator.index, validator=[attrs.validators.ge(2), attrs.validators.lt(2**31)])
 
     tensor_cores = False
 
@@ -24,11 +25,8 @@ class Modular(fg.Operator):
             raise TypeError(f"Modular takes integers, not {a} and {b}")
         return Types(INT64, INT64, INT32)
 
-    def widened(self, x: Any, dtype: np.dtype[Any]) -> Any:
-        return ((x if x.itemsize == 8 else x.astype(INT64)) % self.modulus).astype(dtype)
-
     def planes(self, x: Any, types: Types) -> dict[str, Any]:
-        return {"residue": self.widened(x, UINT32)}
+        return {"residue": (self.widened(x, INT64) % self.modulus).astype(UINT32)}
 
     def start(self, core: Core) -> Any:
         return core, fg.lang.variable(0, INT64, shape=core.placement.held)

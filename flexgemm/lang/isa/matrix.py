@@ -32,18 +32,11 @@ def scatter_matrices(matrices: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(matrices.swapaxes(-3, -4)).reshape(*batch, count, -1).view(u32)
 
 
-def gather_accumulator(registers: np.ndarray) -> np.ndarray:
-    """Registers (..., n / 2, threads) as (..., warps, 16, n).
+def scatter_accumulator(matrix: np.ndarray) -> np.ndarray:
+    """Each warp's matrix, (..., warps, 16, n), as its registers, (..., n / 2, threads).
 
     Register 4j + 2h + e of a lane is row lane / 4 + 8h, column 8j + 2 (lane % 4) + e.
     """
-    *batch, count, threads = registers.shape
-    split = registers.reshape(*batch, count // 4, 2, 2, threads // 32, 8, 4)
-    return np.einsum("...jhewrq->...whrjqe", split).reshape(*batch, threads // 32, 16, 2 * count)  # type: ignore[no-any-return]
-
-
-def scatter_accumulator(matrix: np.ndarray) -> np.ndarray:
-    """The inverse of `gather_accumulator`."""
     *batch, warps, _, n = matrix.shape
     split = matrix.reshape(*batch, warps, 2, 8, n // 8, 4, 2)
     return np.einsum("...whrjqe->...jhewrq", split).reshape(*batch, n // 2, 32 * warps)  # type: ignore[no-any-return]
