@@ -6,7 +6,7 @@ from ..backends import Target
 from ..kernels.routes_in import AsyncIn, RouteIn, TmaIn, vector_bytes
 from ..kernels.routes_out import PredicatedOut, TmaOut
 from ..kernels.schedule import Schedule
-from ..kernels.writer import Output
+from ..kernels.writer import HEAVY, Output
 from ..lang import Tensor, TileLayout
 from ..lang.fragment import STRIP
 from .problem import Matrix, Problem
@@ -26,12 +26,18 @@ def direct_route(view: Tensor | None, layout: TileLayout, schedule: Schedule, si
     return TmaIn.of(view, layout, schedule.cluster[1 - side], schedule.cluster[0] if side == 0 else 1)
 
 
+def _has_whole_rows(result: Matrix) -> bool:
+    """Whether they are made of aligned 16-byte vectors."""
+    (view,), length = result.views, result.shape[result.inner - 2]
+    return view is not None and vector_bytes(view, result.inner) == 16 and length * view.dtype.itemsize % 16 == 0
+
+
 def _route_out(result: Matrix, shape: tuple[int, int], schedule: Schedule) -> TmaOut | PredicatedOut:
     (view,), (dtype,) = result.views, result.dtypes
     layout = TileLayout(dtype, shape, result.inner ^ schedule.swap)
     if view is None:
         return PredicatedOut(layout, result.formula, 1, schedule.swap)
-    whole = vector_bytes(view, result.inner) == 16 and result.shape[result.inner - 2] * dtype.itemsize % 16 == 0
+    whole = _has_whole_rows(result)
     tma = whole and schedule.loop == "specialised" and TmaOut.of(view.mT if schedule.swap else view, layout)
     return tma or PredicatedOut(
         layout, view.generalised(result.inner), 16 // dtype.itemsize if whole else 1, schedule.swap
@@ -39,8 +45,14 @@ def _route_out(result: Matrix, shape: tuple[int, int], schedule: Schedule) -> Tm
 
 
 def output(problem: Problem, schedule: Schedule, target: Target) -> Output:
-    """The way out, less its reductions and registers. Patches are 128 bytes wide, if a warp's columns allow."""
+    """The way out, less its reductions and registers.
+
+    Patches are 128 bytes wide, if a warp's columns allow. A heavy epilogue that also needs an address for each element
+    has registers for only half that.
+    """
+    crowded = problem.epilogue.weight > HEAVY and not all(map(_has_whole_rows, problem.results))
     size = max((result.dtypes[0].itemsize for result in problem.results), default=2)
-    width = math.gcd(schedule.tile[1] // schedule.warps[1], max(128 // size, 32 * (schedule.core == "scalar")))
+    wanted = max((64 if crowded else 128) // size, 32 if schedule.core == "scalar" else 8)
+    width = math.gcd(schedule.tile[1] // schedule.warps[1], wanted)
     routes = tuple(_route_out(result, (STRIP, width), schedule) for result in problem.results)
     return Output(problem.epilogue, routes, (), width, 0, schedule.swap, target.has_tma)
