@@ -48,5 +48,5 @@ def gemm(
 
 def _factor(value: Any, name: str) -> Any:
     if type(value) is not float and scalar_type(value) is None:
-        raise TypeError(f"{name} must be a real scalar, not {value!r:.60}")
+        raise TypeError(f"{name} must be a scalar, not {value!r:.60}")
     return value or None

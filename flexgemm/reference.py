@@ -8,13 +8,15 @@ import numpy as np
 
 from .calling.arguments import Arguments
 from .component import Role, map_arguments
-from .lang import dtypes
+from .lang import dtypes, pairs
 from .lang.dtypes import FLOATS, DType, boolean, f64
-from .layouts import Layout
+from .layouts import Dual, Layout
 from .layouts.base import check_nesting, elements
-from .operators import Operator, Product, Semiring
-from .planning.posing import layout_shape, product_sizes
+from .operators import Operator, Semiring
+from .planning.factors import product_type
+from .planning.posing import part_types, product_sizes, widened
 from .planning.spec import Spec
+from .planning.tracing import layout_shape
 from .transforms.base import blocks_of, transformed_type
 
 
@@ -33,7 +35,13 @@ class _Bounded(np.ndarray):
 
 
 def _precise(dtype: DType) -> DType:
-    return f64 if dtype in FLOATS else dtype
+    return dtypes.like(dtype, f64) if dtypes.part(dtype) in FLOATS else dtype
+
+
+def _bounded(x: Any, shape: tuple[int, ...] | None = None) -> Any:
+    return pairs.each(
+        lambda part: (np.asarray(part) if shape is None else np.broadcast_to(part, shape)).view(_Bounded), x
+    )
 
 
 def _concrete(tree: Any, role: Role, *, widen: bool, masks: list[np.ndarray] | None = None) -> Any:
@@ -41,7 +49,7 @@ def _concrete(tree: Any, role: Role, *, widen: bool, masks: list[np.ndarray] | N
 
     def array(x: Any, role: Role, name: str) -> Any:
         if not isinstance(x, np.ndarray):
-            return x.item() if isinstance(x, np.generic) and x.dtype in FLOATS else x
+            return x.item() if isinstance(x, np.generic) and dtypes.part(x.dtype) in FLOATS else x
         return x.astype(_precise(x.dtype) if widen else x.dtype).view(_Bounded)
 
     def written_out(old: Any, new: Any, role: Role) -> Any:
@@ -52,7 +60,7 @@ def _concrete(tree: Any, role: Role, *, widen: bool, masks: list[np.ndarray] | N
         check_nesting(old)
         if masks is not None and hasattr(new, "stored"):
             masks.append(np.broadcast_to(new.stored(*index), shape))
-        return np.broadcast_to(elements(new, index), shape).view(_Bounded)
+        return _bounded(elements(new, index), shape)
 
     return map_arguments(array, tree, role, "", written_out)
 
@@ -67,36 +75,46 @@ def reference(arguments: Arguments) -> Any:
     operator = spec.operator
     masks: tuple[list[np.ndarray], ...] = [], []
     a, b = (
-        np.asarray(_concrete(x, Role.ARRAY, widen=False, masks=mask)) for x, mask in zip((a, b), masks, strict=True)
+        pairs.each(np.asarray, _concrete(x, Role.ARRAY, widen=False, masks=mask))
+        for x, mask in zip((a, b), masks, strict=True)
     )
     product_sizes(a.shape, b.shape)
-    widened = _precise(operator.types(a.dtype, b.dtype).accumulator)
+    wide = _precise(part_types(operator, a, b).accumulator)
     with np.errstate(all="ignore"):
-        a, b = (
-            _transformed(x, operator.widened(x, widened), transform)
-            for x, transform in ((a, spec.transform_a), (b, spec.transform_b))
-        )
-        types = operator.types(a.dtype, b.dtype)
-        left, right = (operator.widened(x, _precise(types.accumulator)) for x in (a, b))
-        sums = _sums(operator, left, right, masks)
+        a = _transformed(a, widened(operator, a, wide), spec.transform_a)
+        b = _transformed(b, widened(operator, b, wide), spec.transform_b)
+        types = part_types(operator, a, b)
+        product_type(operator, a, b, types.accumulator)  # it refuses what the operator cannot multiply
+        left, right = (widened(operator, x, _precise(types.accumulator)) for x in (a, b))
+        sums = _product(operator, left, right, masks)
         dropped = (..., *(slice(None) if x.ndim > 1 else 0 for x in (a, b)))
         acc, *extras = (x[dropped] for x in (sums if operator.extras else [sums]))
-        result = acc = np.asarray(
-            operator.result(acc, attrs.evolve(types, result=spec.stored_type(types.result)))
-        ).view(_Bounded)
+        result = acc = _bounded(operator.result(acc, attrs.evolve(types, result=spec.stored_type(types.result))))
         if types.result == boolean and not spec.counts_booleans:
             result = acc = acc != 0
         if spec.epilogue is not None:
             epilogue = _concrete(spec.epilogue, Role.STATIC, widen=True)
             result = epilogue(acc, *_concrete(operands, Role.OPERAND, widen=True))
         values = list(result) if isinstance(result, tuple) else [result]
-        single = spec.out_dtype if spec.out_dtype is not None or spec.epilogue else types.result
-        wanted = spec.out_dtype if isinstance(spec.out_dtype, tuple) else [single if len(values) == 1 else None]
-        finished = [
-            np.array(value, None if dtype is None else _precise(dtype))
-            for value, dtype in itertools.zip_longest([*values, *extras], wanted)
-        ]
+        plain = None if spec.epilogue else dtypes.like(acc.dtype, types.result)
+        single = (plain if spec.out_dtype is None else spec.out_dtype) if len(values) == 1 else None
+        wanted = spec.out_dtype if isinstance(spec.out_dtype, tuple) else [single]
+        finished = list(itertools.starmap(_finished, itertools.zip_longest([*values, *extras], wanted)))
     return tuple(finished) if isinstance(result, tuple) or extras else finished[0]
+
+
+def _finished(value: Any, dtype: DType | None) -> Any:
+    value = pairs.each(np.array, value)
+    value = value if dtype is None else value.astype(_precise(dtype))
+    return Dual(*value.parts) if isinstance(value, pairs.DualArray) else value
+
+
+def _product(operator: Operator, a: Any, b: Any, masks: tuple[list[np.ndarray], ...]) -> Any:
+    """With dual numbers, by the product rule."""
+    (left, *left_tangent), (right, *right_tangent) = pairs.parts(a), pairs.parts(b)
+    value = _sums(operator, left, right, masks)
+    factors = [*((x, right) for x in left_tangent), *((left, y) for y in right_tangent)]
+    return pairs.as_dual(value, sum(_sums(operator, x, y, masks) for x, y in factors)) if factors else value
 
 
 def _sums(operator: Operator, a: np.ndarray, b: np.ndarray, masks: tuple[list[np.ndarray], ...]) -> Any:
@@ -106,21 +124,22 @@ def _sums(operator: Operator, a: np.ndarray, b: np.ndarray, masks: tuple[list[np
     if not any(masks):
         return operator.reference(*matrices(a, b))
     in_a, in_b = (mask[0] if mask else np.ones(x.shape, bool) for mask, x in zip(masks, (a, b), strict=True))
-    operator = Semiring(np.add, np.multiply, 0) if type(operator) is Product else operator
+    if operator.is_product:
+        operator, a = Semiring(np.add, np.multiply, 0), a.astype(np.result_type(a, b))
     if isinstance(operator, Semiring):
         return operator.reference(*matrices(a, b), matrices(in_a, in_b))
     return operator.reference(*matrices(a * in_a, b * in_b))
 
 
-def _transformed(x: np.ndarray, widened: np.ndarray, transform: Any) -> np.ndarray:
+def _transformed(x: Any, wide: Any, transform: Any) -> Any:
     if transform is None:
         return x
     function = _concrete(transform, Role.STATIC, widen=True)
     if getattr(transform, "block", None) is None:
-        result = np.broadcast_to(function(widened.view(_Bounded)), x.shape)
+        result = _bounded(function(_bounded(wide)), x.shape)
     else:
-        axis, parts = blocks_of(widened, transform, "the transform")
-        result = np.stack([np.broadcast_to(part, parts[0].shape) for part in function(parts)], axis + 1).reshape(
-            x.shape
-        )
-    return np.asarray(result, transformed_type(x.dtype, result.dtype))
+        axis, parts = blocks_of(wide, transform, "the transform")
+        blocks = [_bounded(block, parts[0].shape) for block in function(parts)]
+        planes = [np.stack(each, axis + 1).reshape(x.shape) for each in zip(*map(pairs.parts, blocks), strict=True)]
+        result = pairs.as_dual(*planes) if len(planes) > 1 else planes[0]
+    return pairs.each(np.asarray, result.astype(transformed_type(x.dtype, result.dtype)))

@@ -11,7 +11,8 @@ from numpy.typing import DTypeLike
 from .epilogues import Epilogue
 from .kernels.schedule import Schedule
 from .lang import round_up
-from .lang.dtypes import FLOATS
+from .lang.dtypes import FLOATS, PARTS
+from .layouts import Dual
 from .operators import Operator
 from .spec import Gemm
 from .transforms import Transform
@@ -35,7 +36,8 @@ def check(
 
     def draw(*shape: int) -> np.ndarray:
         """Small integers, signed if the type is: sums of their products are exact, so the bounds can be tight."""
-        values = rng.integers(0 if np.dtype(dtype).kind in "ub" else -3, 4, shape).astype(dtype)
+        real, imag = rng.integers(0 if np.dtype(dtype).kind in "ub" else -3, 4, (2, *shape))
+        values = np.asarray(real + 1j * imag if np.dtype(dtype) in PARTS else real).astype(dtype)
         return np.asfortranarray(values) if next(orders) == "F" else values
 
     for sizes, schedule in itertools.product(SHAPES, SCHEDULES):
@@ -43,11 +45,8 @@ def check(
         fields = {"a": draw(m, k), "b": draw(k, n), "operands": (), **_fields(case, draw, m, n, k)}
         arguments = fields.pop("a"), fields.pop("b"), *fields.pop("operands")
         spec = Gemm(schedule=schedule, **fields)
-        results, expected = (
-            x if isinstance(x, tuple) else (x,) for x in (spec(*arguments), spec.reference(*arguments))
-        )
-        for result, wanted in zip(results, expected, strict=True):
-            _compare(np.asarray(result), wanted, f"at M = {m}, N = {n}, K = {k}, with {schedule}")
+        for result, wanted in zip(_arrays(spec(*arguments)), _arrays(spec.reference(*arguments)), strict=True):
+            _compare(result, wanted, f"at M = {m}, N = {n}, K = {k}, with {schedule}")
 
 
 def _fields(case: Any, *sizes: Any) -> dict[str, Any]:
@@ -56,6 +55,18 @@ def _fields(case: Any, *sizes: Any) -> dict[str, Any]:
     if isinstance(case, Operator | Epilogue):
         return {"operator" if isinstance(case, Operator) else "epilogue": case}
     return dict(case(*sizes))
+
+
+def _arrays(result: Any) -> list[Any]:
+    """The real arrays that make up a call's result."""
+    if isinstance(result, Dual | tuple):
+        return [
+            x
+            for item in (result if isinstance(result, tuple) else (result.value, result.tangent))
+            for x in _arrays(item)
+        ]
+    result = np.asarray(result)
+    return [result[..., None].view(PARTS[result.dtype]) if result.dtype in PARTS else result]
 
 
 def _compare(result: np.ndarray, expected: np.ndarray, where: str) -> None:

@@ -8,6 +8,7 @@ from flexgemm import lang
 from flexgemm.backends import device_for_host_arrays
 from flexgemm.interop.base import ArrayInfo
 from flexgemm.interop.mirror import Mirror
+from flexgemm.lang.dtypes import is_complex
 
 bf16, e4m3, e5m2 = map(np.dtype, (ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2))
 GUARD = 0xA5
@@ -16,18 +17,24 @@ GUARD = 0xA5
 def small(rng, shape, dtype="f2", order="C"):
     """Small signed integers, whose products and sums are exact in every type, so that tests can ask for equality."""
     low = 0 if np.dtype(dtype).kind in "ub" else -3
-    return np.asarray(rng.integers(low, 2 if dtype == "?" else 4, shape).astype(dtype), order=order)
+    values = rng.integers(low, 2 if dtype == "?" else 4, shape)
+    values = values + 1j * rng.integers(low, 4, shape) if is_complex(np.dtype(dtype)) else values
+    return np.asarray(values.astype(dtype), order=order)
+
+
+def precise(x):
+    return np.asarray(x).astype(complex if is_complex(np.asarray(x).dtype) else float)
 
 
 def exact(a, b):
-    return a.astype(np.float64) @ b.astype(np.float64)
+    return precise(a) @ precise(b)
 
 
 def assert_same(result, expected):
     """Equal in shape and, once `expected` is rounded to the result's type, in every element."""
     result = result.to_numpy() if isinstance(result, Mirror) else np.asarray(result)
     assert result.shape == np.shape(expected)
-    wide = result.dtype if result.dtype.kind in "iub" else np.float64
+    wide = result.dtype if result.dtype.kind in "iub" else precise(result).dtype
     np.testing.assert_array_equal(result.astype(wide), np.asarray(expected).astype(result.dtype).astype(wide))
 
 

@@ -31,7 +31,7 @@ def _long(acc):
         ((2.0, B), {}, ValueError, "a is a scalar"),
         ((A, "b"), {}, TypeError, "b must be an array"),
         ((None, B), {}, TypeError, "a must be an array"),
-        ((A, B.astype("c8")), {}, TypeError, "b has type complex64"),
+        ((A, B.astype("m8[s]")), {}, TypeError, "b has type timedelta64"),
         ((A.astype(object), B), {}, TypeError, "a has type object"),
         ((np.ma.masked_array(A), B), {}, TypeError, "a is a masked array"),
         ((np.broadcast_to(A[:1], (2**31, 5)), B), {"out": None}, ValueError, "a has shape .* no axis may be longer"),
@@ -78,7 +78,7 @@ def test_bad_input(arguments, keywords, error, message):
         (np.zeros((2, 3), "i4"), {}, TypeError, "c has type int32"),
         (READ_ONLY, {}, ValueError, "c is read-only"),
         (None, {}, TypeError, "c must be an array"),
-        (np.zeros((2, 3), "f4"), {"alpha": "2"}, TypeError, "alpha must be a real scalar"),
+        (np.zeros((2, 3), "f4"), {"alpha": "2"}, TypeError, "alpha must be a scalar"),
     ],
 )
 def test_bad_input_to_gemm(c, keywords, error, message):

@@ -57,6 +57,35 @@ def test_a_lazy_minus_sign_is_kept(torch, device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", ["complex32", "complex64", "complex128"])
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+def test_complex_tensors_and_their_lazy_conjugates(torch, device, name, rng):
+    z = small(rng, (24, 40), "c16")
+    x = torch.from_numpy(z).to(device, getattr(torch, name))
+    for right, expected in [(x.T, z @ z.T), (x.mH, z @ z.conj().T)] * 2:
+        assert_same(fg.matmul(x, right).cpu(), expected)
+    assert fg.matmul(x[0], x[0], out_dtype=x.dtype).dtype == x.dtype
+    with pytest.raises(ValueError, match="conjugated view"):
+        fg.matmul(x, x.T, out=x[:, :24].conj())
+    with pytest.raises(TypeError, match="PyTorch has no bcomplex32"):
+        fg.matmul(x, x.T, out_dtype="bcomplex32")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_duals_agree_with_forward_mode(torch, device):
+    a, b, da, db = torch.randn(4, 20, 20, dtype=torch.float64, device=device)
+    expected = torch.func.jvp(lambda a, b: torch.nn.functional.gelu(a @ b), (a, b), (da, db))
+    result = fg.matmul(fg.layouts.Dual(a, da), fg.layouts.Dual(b, db), epilogue=fg.epilogues.GELU())
+    torch.testing.assert_close((result.value, result.tangent), expected)
+
+
+@pytest.mark.gpu
+def test_complex_cupy_arrays(cupy, rng):
+    z = small(rng, (24, 40), "c8")
+    assert_same(fg.matmul(cupy.asarray(z), cupy.asarray(z).T, transform_b=np.conj).get(), z @ z.conj().T)
+
+
+@pytest.mark.parametrize("device", DEVICES)
 def test_a_gradient_is_never_lost_silently(torch, device):
     plain, weight = torch.ones(4, 4, device=device), torch.nn.Parameter(torch.ones(4, 4, device=device))
     with torch.no_grad():
@@ -84,7 +113,7 @@ def test_tensors_that_cannot_be_used(torch, device):
     with pytest.raises(TypeError, match="b must be a plain dense tensor"):
         fg.matmul(x, x.to_sparse())
     with pytest.raises(TypeError, match="a has type"):
-        fg.matmul(x.cfloat(), x)
+        fg.matmul(x.to(torch.float8_e4m3fnuz), x)
     with pytest.raises(ValueError, match="b is on the device meta"):
         fg.matmul(x, x.to("meta"))
     with pytest.raises(ValueError, match="share their memory"):

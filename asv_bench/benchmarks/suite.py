@@ -72,6 +72,11 @@ class Structured(_Family):
         return self.measured()
 
 
+class Pairs(_Family):
+    def setup_cache(self) -> Times:
+        return self.measured()
+
+
 class Semirings(_Family):
     def setup_cache(self) -> Times:
         return self.measured()

@@ -17,6 +17,7 @@ from ..interop.numpy import FRAMEWORK as NUMPY
 from ..kernels.schedule import Schedule
 from ..lang import Long, Slot, Tensor
 from ..lang.dtypes import f64
+from ..lang.tensor import Conjugated
 from ..planning.posing import Posed, pose
 from ..planning.spec import Spec
 from .fingerprint import Volatile, fingerprint
@@ -87,8 +88,8 @@ class Arguments:
                 if scalar_type(x) is not None:
                     return x
                 if role is not Role.OPERAND or np.isscalar(x):
-                    kinds = "an array, or a real scalar" if role is Role.OPERAND else "a real scalar"
-                    raise TypeError(f"{name} must be {kinds} that fits int64 or float64, not {x!r:.60}")
+                    kinds = "an array, or a scalar" if role is Role.OPERAND else "a scalar"
+                    raise TypeError(f"{name} must be {kinds} that fits int64, float64 or complex128, not {x!r:.60}")
             if not name.startswith("out") and (isinstance(x, list) or scalar_type(x) is not None):
                 try:
                     x = np.asarray(x)
@@ -134,7 +135,8 @@ class Arguments:
         def replace(x: Any, role: Role, name: str) -> Any:
             slot, dtype = next(slots), scalar_type(x) or f64
             if framework := framework_of(type(x)):
-                return Tensor.of(Slot(slot, residue=framework.pointer(x) % 16), *framework.info(x))
+                kind = Conjugated if framework.is_conjugated(x) else Tensor
+                return kind.of(Slot(slot, residue=framework.pointer(x) % 16), *framework.info(x))
             return Long(x) if role is Role.SIZE and dtype.kind == "i" else Slot(slot, dtype)
 
         a, b, operands, fields, out = self.map(replace).parts()

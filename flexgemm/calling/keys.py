@@ -12,7 +12,7 @@ import numpy as np
 from ..component import Component, Role, roles
 from ..interop import UNREADY, framework_of
 from ..lang import dtypes
-from ..lang.dtypes import DType, boolean, f64, i32, i64
+from ..lang.dtypes import DType, boolean, c128, f64, i32, i64
 from .fingerprint import class_fingerprint, fingerprint
 
 Reader = Callable[[Any, list[Any]], object]
@@ -26,6 +26,8 @@ def scalar_type(x: Any) -> DType | None:
     if isinstance(x, int | np.integer):
         fits = np.can_cast(x.dtype, i32) if isinstance(x, np.integer) else -(2**31) <= x < 2**31
         return i32 if fits else i64 if -(2**63) <= x < 2**63 else None
+    if isinstance(x, complex) or (isinstance(x, np.generic) and dtypes.is_complex(x.dtype)):
+        return c128
     return f64 if isinstance(x, float) or (isinstance(x, np.generic) and x.dtype in dtypes.FLOATS) else None
 
 
@@ -37,7 +39,7 @@ def _read_float(x: float, words: list[Any]) -> object:
 def _read_other(x: Any, words: list[Any]) -> object:
     if (dtype := scalar_type(x)) is None:
         return None if x is None else UNREADY
-    words.append(_double(x) if dtype == f64 else int(x))
+    words.append(np.asarray(x, dtype).tobytes() if dtype.kind in "fc" else int(x))
     return dtype.char
 
 

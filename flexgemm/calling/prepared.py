@@ -37,7 +37,8 @@ class DeviceCall:
         self.hazards = hazards(posed.job, given) if given else []
         self.clashes = [Hazard(*pair) for pair in itertools.combinations(given, 2)]
         self.written = [tensor.pointer.index for tensor in given]
-        self.device, self.several, self.note_written = device, posed.several, _noter(arguments, self.written)
+        self.device, self.note_written = device, _noter(arguments, self.written)
+        self.assembled = posed.assembled if posed.several or len(new) > 1 else None
         self.launch, workspace_bytes = _loaded(posed.job, device, wanted)
         self.pointer = framework.pointer
         self.current_stream, self.on_stream = framework.stream_getter(like), framework.stream_setter(like)
@@ -56,7 +57,7 @@ class DeviceCall:
             for allocate in self.allocate_results:
                 results.append(result := allocate())
                 words.append(self.pointer(result))
-            out = tuple(results) if self.several else result
+            out = result if self.assembled is None else self.assembled(results)
         else:
             results = self._protect_inputs(words, stream)
             self.note_written(out)
@@ -99,10 +100,8 @@ class HostCall:
         mirrors = {at: Mirror.of(words[at], self.device, uploads, copy=sent) for at, sent in self.sent.items()}
         on_device = [mirrors[at].pointer if at in mirrors else word for at, word in enumerate(words)]
         result = self.inner.run(on_device, None if out is None else ())
-        if out is None and self.inner.several:
-            return tuple(self.from_numpy(x.to_numpy()) for x in result)
         if out is None:
-            return self.from_numpy(result.to_numpy())
+            return map_arguments(lambda x, role, name: self.from_numpy(x.to_numpy()), result, Role.ARRAY, "")
         for at in self.written:
             mirrors[at].copy_to(words[at])
         self.note_written(out)

@@ -10,8 +10,8 @@ import numpy as np
 
 from ..component import Array, Operand
 from ..lang import dtypes
-from ..lang.functions import MEANINGS, promote
-from ..lang.traced import Traced
+from ..lang.functions import promote
+from ..lang.traced import call
 from .base import Epilogue
 
 
@@ -71,7 +71,7 @@ class GELU(Epilogue):
             slope = -2 * math.sqrt(2 / math.pi) * math.log2(math.e)
             return acc / (1 + np.exp2(acc * (slope + 0.044715 * slope * acc * acc)))
         scaled = acc * math.sqrt(0.5)
-        return 0.5 * acc * (1 + (scaled.apply("erf", scaled) if isinstance(acc, Traced) else MEANINGS["erf"](scaled)))
+        return 0.5 * acc * (1 + call("erf", scaled))
 
 
 @attrs.frozen

@@ -60,6 +60,10 @@ class Framework:
     def info(self, x: Any) -> ArrayInfo:
         raise NotImplementedError
 
+    def is_conjugated(self, x: Any) -> bool:
+        """Whether its memory holds the complex conjugates of its elements."""
+        return False
+
     def allocator(self, like: Any, shape: tuple[int, ...], dtype: DType) -> Callable[[], Any]:
         """A function that makes a contiguous array on the current stream of `like`'s device."""
         raise NotImplementedError

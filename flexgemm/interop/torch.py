@@ -12,14 +12,21 @@ from torch.autograd import forward_ad
 from ..backends import Device
 from ..backends.cuda.gpu import gpu
 from ..lang import dtypes
-from ..lang.dtypes import DType
+from ..lang.dtypes import DType, c128, i8, i16, i32, i64
 from ..lang.tensor import row_major
 from .base import UNREADY, ArrayInfo, Framework
 from .numpy import FRAMEWORK as NUMPY
 
-_TORCH_TYPES = {dtype: getattr(torch, dtype.name) for dtype in dtypes.ALL}
+_TORCH_TYPES = {dtype: getattr(torch, dtype.name) for dtype in dtypes.ALL if hasattr(torch, dtype.name)}
 _NUMPY_TYPES = {theirs: ours for ours, theirs in _TORCH_TYPES.items()}
+_CARRIERS = {dtype.itemsize: dtype for dtype in (i8, i16, i32, i64, c128)}  # types that both libraries can view
 _is_grad_enabled = torch.is_grad_enabled
+
+
+def _torch_type(dtype: DType) -> Any:
+    if dtype not in _TORCH_TYPES:
+        raise TypeError(f"PyTorch has no {dtype}; choose another out_dtype, or pass a Planar or Interleaved `out`")
+    return _TORCH_TYPES[dtype]
 
 
 def _has_tangent(x: Any) -> bool:
@@ -40,13 +47,9 @@ class Torch(Framework):
         try:
             if x.is_cuda:
                 words.append(address := x.data_ptr())
-                return type(x), x.shape, x.stride(), x.dtype, x.get_device(), address & 15
-            return (type(x), NUMPY.read(self.to_numpy(x), words)) if x.is_cpu else UNREADY
-        except (
-            RuntimeError,
-            TypeError,
-            KeyError,
-        ):  # it has no plain storage, or no supported type, as `check` will say
+                return type(x), x.shape, x.stride(), x.dtype, x.get_device(), address & 15, x.is_conj()
+            return (type(x), NUMPY.read(self.to_numpy(x), words), x.is_conj()) if x.is_cpu else UNREADY
+        except (RuntimeError, TypeError, KeyError):  # no plain storage, or no supported type, as `check` will say
             return UNREADY
 
     def check(self, x: Any, name: str) -> None:
@@ -55,17 +58,14 @@ class Torch(Framework):
                 f"{name} requires grad, and flexgemm does not record gradients. "
                 f"Pass {name}.detach(), or call under torch.no_grad()"
             )
-        wrapped = type(
-            x
-        ).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or torch._C._functorch.is_functorch_wrapped_tensor(
-            x
-        )
+        intercepted = type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        wrapped = intercepted or torch._C._functorch.is_functorch_wrapped_tensor(x)
         if wrapped or x.layout is not torch.strided or x.is_nested:
             raise TypeError(f"{name} must be a plain dense tensor, not a sparse, nested or wrapped {type(x).__name__}")
         if not (x.is_cuda or x.is_cpu):
             raise ValueError(f"{name} is on the device {x.device}; it must be on the CPU or a CUDA device")
-        if x.is_neg() and name.startswith("out"):
-            raise ValueError(f"{name} is a negated view, which cannot be written to")
+        if (x.is_neg() or x.is_conj()) and name.startswith("out"):
+            raise ValueError(f"{name} is a negated or conjugated view, which cannot be written to")
         dtypes.supported(_NUMPY_TYPES.get(x.dtype, x.dtype), name)
 
     def device(self, x: Any) -> Device | None:
@@ -76,7 +76,7 @@ class Torch(Framework):
 
     def to_numpy(self, x: Any) -> np.ndarray:
         dtype = _NUMPY_TYPES[x.dtype]
-        bits = x.detach().cpu().resolve_neg().view(_TORCH_TYPES[np.dtype(f"i{dtype.itemsize}")])
+        bits = x.detach().cpu().resolve_neg().resolve_conj().view(_TORCH_TYPES[_CARRIERS[dtype.itemsize]])
         array: np.ndarray = bits.numpy().view(dtype)
         return array
 
@@ -84,15 +84,18 @@ class Torch(Framework):
         torch.autograd.graph.increment_version(x)  # so that autograd refuses a stale copy that it saved
 
     def from_numpy(self, x: np.ndarray) -> Any:
-        return torch.from_numpy(x.view(f"i{x.itemsize}")).view(_TORCH_TYPES[x.dtype])
+        return torch.from_numpy(x.view(_CARRIERS[x.itemsize])).view(_torch_type(x.dtype))
 
     def info(self, x: Any) -> ArrayInfo:
         return ArrayInfo(_NUMPY_TYPES[x.dtype], tuple(x.shape), x.stride())
 
+    def is_conjugated(self, x: Any) -> bool:
+        return bool(x.is_conj())
+
     def allocator(self, like: Any, shape: tuple[int, ...], dtype: DType) -> Callable[[], Any]:
         """The allocator that PyTorch's own compiled code calls. It takes 1.3 us, where `torch.empty` takes 4."""
         strides = row_major([max(extent, 1) for extent in shape])
-        empty = functools.partial(torch._C._dynamo.guards._empty_strided_cuda, shape, strides, _TORCH_TYPES[dtype])
+        empty = functools.partial(torch._C._dynamo.guards._empty_strided_cuda, shape, strides, _torch_type(dtype))
         ordinal, current = like.get_device(), torch._C._cuda_getDevice
 
         def allocate() -> Any:

@@ -36,13 +36,9 @@ class Folding:
     def of(
         cls, terms: Formula, monoid: Monoid | None, place: Formula, shape: tuple[int, ...], into: tuple[int, ...]
     ) -> "Folding":
-        view = place.view(into)
-        is_map = (
-            monoid is None and len(terms.outputs) == 1 and view is not None and view.whole and view.strides[-1] == 1
-        )
-        run = 16 // place.dtypes[0].itemsize if is_map else 1
+        run = run_length(place, into) if monoid is None and len(terms.outputs) == 1 else 1
         kept = [Size(n) if n == m else None for n, m in zip(shape, into, strict=True)]
-        kept[-1:] = [Size(into[-1] // run)] if is_map else kept[-1:]
+        kept[-1:] = [Size(into[-1] // run)] if run > 1 else kept[-1:]
         reduced = tuple(Size(n) for n, extent in zip(shape, kept, strict=True) if extent is None)
         results, count = math.prod(into) // run, math.prod(reduced)
         # Neighbouring threads should read neighbouring terms, and there should be threads enough to fill the GPU.
@@ -80,16 +76,23 @@ def fold(job: Folding, condition: Formula | None, hopper: bool) -> None:
             values = stack(
                 [job.monoid.finish(_folded(job, job.monoid, result, rank))] if job.monoid else job.terms(index)
             )
-        tensor, position = job.place.location(index)
-        count, size = values.shape[0], tensor.dtype.itemsize
-        vector = math.gcd(count, 16 // size)
-        addresses = tensor.address(position) + np.arange(0, count, vector, dtype=np.uint64) * size
-        memory.store(
-            "global",
-            addresses,
-            values.astype(tensor.dtype).reshape(-1, vector),
-            (rank == 0) & tensor.contains(position),
-        )
+        store_run(job.place, index, values, rank)
+
+
+def run_length(place: Formula, shape: tuple[int, ...]) -> int:
+    """How many neighbours along the last axis can be stored as one vector."""
+    view = place.view(shape)
+    return 16 // view.dtype.itemsize if view is not None and view.whole and view.strides[-1] == 1 else 1
+
+
+def store_run(place: Formula, index: list[Any], values: Value, rank: Any = 0) -> None:
+    """Store a vector of neighbours, from `index` on. Of threads that share it, the one of `rank` 0 does."""
+    tensor, position = place.location(index)
+    count, size = values.shape[0], tensor.dtype.itemsize
+    vector = math.gcd(count, 16 // size)
+    addresses = tensor.address(position) + np.arange(0, count, vector, dtype=np.uint64) * size
+    vectors = values.astype(tensor.dtype).reshape(-1, vector)
+    memory.store("global", addresses, vectors, (rank == 0) & tensor.contains(position))
 
 
 def _folded(job: Folding, monoid: Monoid, result: Value, rank: Value) -> State:

@@ -44,6 +44,7 @@ class Boxes:
         repeats = pitch == 0 and shape[1] > 1
         if (
             vector_bytes(tensor, inner) < 16
+            or size > 8
             or repeats
             or min(pitch, *steps, 0) < 0
             or max(pitch, unit) >= 2**40

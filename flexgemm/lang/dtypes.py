@@ -15,13 +15,20 @@ f16, f32, f64 = (np.dtype(f"f{size}") for size in (2, 4, 8))
 bf16: DType = np.dtype(ml_dtypes.bfloat16)
 e4m3: DType = np.dtype(ml_dtypes.float8_e4m3fn)
 e5m2: DType = np.dtype(ml_dtypes.float8_e5m2)
+c32, bc32, c64, c128 = map(np.dtype, (ml_dtypes.complex32, ml_dtypes.bcomplex32, np.complex64, np.complex128))
 
 FP8 = {e4m3: 448, e5m2: 57344}  # and the largest value of each
 HALVES = (f16, bf16)
 NARROW_FLOATS = (*FP8, *HALVES)  # stored as they are, but computed on in float32
 FLOATS = (*NARROW_FLOATS, f32, f64)
 INTEGERS = (i8, i16, i32, i64, u8, u16, u32, u64)
-ALL = (boolean, *INTEGERS, *FLOATS)
+
+# Pairs, by the type of their parts. No array in memory has a dual type.
+COMPLEX: dict[DType, DType] = {f16: c32, bf16: bc32, f32: c64, f64: c128}
+DUAL: dict[DType, DType] = {part: np.dtype([("value", part), ("tangent", part)]) for part in COMPLEX}
+PARTS = {pair: part for pairs in (COMPLEX, DUAL) for part, pair in pairs.items()}
+
+ALL = (boolean, *INTEGERS, *FLOATS, *COMPLEX.values())
 
 
 def supported(dtype: DTypeLike, name: str) -> DType:
@@ -38,9 +45,31 @@ def unsigned(size: int) -> DType:
     return np.dtype(f"u{size}")
 
 
+def part(dtype: DType) -> DType:
+    """The type of a pair's parts. Any other number is its own only part."""
+    return PARTS.get(dtype, dtype)
+
+
+def is_complex(dtype: DType) -> bool:
+    return dtype in COMPLEX.values()
+
+
+def is_dual(dtype: DType) -> bool:
+    return dtype in DUAL.values()
+
+
+def like(dtype: DType, parts: DType) -> DType:
+    """`parts`, as complex or dual numbers if `dtype` is such."""
+    return next((pairs[parts] for pairs in (COMPLEX, DUAL) if dtype in pairs.values()), parts)
+
+
+def name(dtype: DType) -> str:
+    return f"dual {PARTS[dtype]}" if is_dual(dtype) else str(dtype)
+
+
 def kind(dtype: DType) -> int:
-    """Booleans, then integers, then floats: a cast to a lower kind loses more than precision."""
-    return 2 if dtype in FLOATS else int(dtype != boolean)
+    """Booleans, then integers, then floats, then pairs: a cast to a lower kind loses more than precision."""
+    return 3 if dtype in PARTS else 2 if dtype in FLOATS else int(dtype != boolean)
 
 
 def cast(array: Any, dtype: DType) -> np.ndarray:

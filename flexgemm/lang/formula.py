@@ -14,7 +14,7 @@ from .arguments import Long, Size
 from .dtypes import NARROW_FLOATS, DType, f32, i32, i64, unsigned
 from .isa.approximate import EXPONENTIALS, approximate_divide, exponential, flushing_reciprocal, negligible_exponential
 from .tensor import Tensor
-from .value import Value, apply, as_value
+from .value import Value, apply, as_value, pair
 
 _WEIGHTS = {
     **dict.fromkeys(("divide", "sqrt", "exp", "exp2", "read"), 6),
@@ -22,6 +22,7 @@ _WEIGHTS = {
     **dict.fromkeys(("erfc", "power", "logaddexp", "hypot", "cbrt", "sin", "cos", "tan", "sinh", "cosh"), 40),
     **dict.fromkeys(("arcsin", "arccos", "arctan", "arctan2", "arcsinh", "arccosh", "arctanh"), 40),
 }
+_WRAPPING = ("add", "subtract", "multiply", "negative")  # C's ints need not wrap; NumPy's do
 
 
 class Node(NamedTuple):
@@ -177,10 +178,11 @@ class Formula:
                 value = self._read(node, operands, *run)
             elif op == "cast":
                 value = as_value(operands[0], dtype)
-            elif op in ("add", "subtract", "multiply", "negative") and dtype in (
-                i32,
-                i64,
-            ):  # C's ints need not wrap; NumPy's do
+            elif op == "pair":
+                value = pair(dtype, *operands)
+            elif op in ("real", "imag"):
+                value = getattr(operands[0], op)
+            elif op in _WRAPPING and dtype in (i32, i64):
                 value = apply(op, *(x.view(unsigned(dtype.itemsize)) for x in operands)).view(dtype)
             elif approximate and dtype == f32 and op in EXPONENTIALS:
                 value = exponential(op, *operands)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .dtypes import FLOATS, FP8, NARROW_FLOATS, DType, bf16, boolean, f32, f64, i64, kind
+from .dtypes import COMPLEX, DUAL, FLOATS, FP8, NARROW_FLOATS, PARTS, DType, bf16, boolean, f32, f64, i64, kind, like
 
 UFUNCS: dict[str, np.ufunc] = {
     name: getattr(np, name)
@@ -25,19 +25,26 @@ def _fma(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> Any:
     return a.astype(f64) * b + c if a.dtype == f32 else a * b + c
 
 
+def _parts(x: np.ndarray) -> np.ndarray:
+    return x[..., None].view(PARTS[x.dtype])
+
+
 MEANINGS: dict[str, Callable[..., Any]] = {
     **UFUNCS,
     "erf": np.vectorize(math.erf, otypes=[f64]),
     "erfc": np.vectorize(math.erfc, otypes=[f64]),
     "fma": _fma,
     "where": np.where,
+    "pair": lambda real, imag: np.stack(np.broadcast_arrays(real, imag), -1).view(COMPLEX[real.dtype])[..., 0],
+    "real": lambda x: _parts(x)[..., 0],
+    "imag": lambda x: _parts(x)[..., 1],
     "cast": lambda x: x,  # assigning to the target converts
     "bitcast": lambda x: x,  # the backend reinterprets
 }
 
 _TYPED_LIKE = {"erf": np.tanh, "erfc": np.tanh, "fma": np.add, "where": np.add}
 
-Weak = type[bool] | type[int] | type[float]  # a scalar that takes the type of the array that it meets
+Weak = type[bool] | type[int] | type[float] | type[complex]  # a scalar that takes the type of the array that it meets
 
 
 @functools.cache
@@ -51,6 +58,12 @@ def _common(a: DType, b: DType) -> DType:
 def promote(*types: DType | Weak) -> DType:
     """NumPy's promotion, where a weak scalar widens nothing of its own kind."""
     strong = [t for t in types if isinstance(t, np.dtype)]
+    if (pairs := [t for t in strong if t in PARTS]) or any(t is complex for t in types):
+        duals = [pair in DUAL.values() for pair in pairs] + [False for t in types if t is complex]
+        if any(duals) and not all(duals):
+            raise TypeError("complex and dual numbers cannot be combined")
+        parts = promote(*(PARTS.get(t, t) for t in strong), float)
+        return like(pairs[0], parts) if pairs else COMPLEX[promote(parts, f32)]
     weak = f64 if any(t is float for t in types) else i64 if any(t is int for t in types) else boolean
     common = functools.reduce(_common, strong) if strong else weak
     return common if kind(common) >= kind(weak) else weak

@@ -43,6 +43,8 @@ def gathered(x: "Symbol", index: Sequence["Symbol"]) -> "Symbol":
     """`x` at traced indices, with zeros for those that are out of range."""
     graph, shape = x.graph, np.broadcast_shapes(*(item.shape for item in index))
     found, whole = x.at(index, shape), graph.nodes[x.node]
+    if whole.op == "pair":  # each part stays a read
+        return graph.paired(x.dtype, *(gathered(part, index) for part in x.parts))
     if whole.op == "read" and (whole.args, graph.arguments[whole.detail].shape) == (
         tuple(i.node for i in graph.indices(x.shape)),
         x.shape,

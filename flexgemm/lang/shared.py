@@ -86,6 +86,10 @@ class TileLayout:
 class Tile:
     layout: TileLayout
     address: Value
+    negated: bool = False  # `-tile` changes nothing in memory: whatever reads it flips the signs
+
+    def __neg__(self) -> "Tile":
+        return attrs.evolve(self, negated=not self.negated)
 
     @property
     def dtype(self) -> DType:
@@ -97,7 +101,8 @@ class Tile:
 
     def read(self, i: Any, j: Any, count: int = 1) -> Value:
         """`count` elements along the inner axis from each (i, j), on a new last axis."""
-        return memory.load("shared", self.at(i, j), self.dtype, count)
+        values = memory.load("shared", self.at(i, j), self.dtype, count)
+        return -values if self.negated else values
 
     def write(self, i: Any, j: Any, values: Value) -> None:
         memory.store("shared", self.at(i, j), values)

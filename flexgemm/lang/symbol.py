@@ -1,126 +1,24 @@
 """Symbols: the whole arrays that a user's function is called with, so that it writes down a formula."""
 
-import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from . import dtypes
-from .arguments import WORKSPACE, Long, Size, Slot
+from . import dtypes, pairs
 from .builder import TraceError
-from .dtypes import FLOATS, INTEGERS, DType, boolean, i32, i64, u64
-from .formula import Formula, Node, needed
-from .functions import Weak, signature
+from .dtypes import COMPLEX, DUAL, FLOATS, INTEGERS, PARTS, DType, boolean, i32, i64, u64
+from .formula import Node
+from .functions import Weak, promote, signature
 from .indexing import gathered, sliced
-from .reductions import FUNCTIONS, Derived
-from .shared import round_up
-from .tensor import Tensor
+from .reductions import FUNCTIONS
 from .traced import Traced
 
-MAX_NODES = 8000
+if TYPE_CHECKING:
+    from .graph import Graph
+
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
-
-
-class Graph:
-    """The nodes that symbols stand for. Equal nodes are stored once."""
-
-    def __init__(self) -> None:
-        self.nodes: list[Node] = []
-        self.arguments: list[Any] = []
-        self.derived: list[Derived] = []
-        self.workspace_bytes = 0
-        self._numbers: dict[Node, int] = {}
-
-    def scratch(self, dtype: DType, shape: Sequence[int]) -> Tensor:
-        """A new array in the workspace."""
-        tensor = Tensor.of(WORKSPACE + self.workspace_bytes, dtype, shape)
-        self.workspace_bytes += round_up(math.prod(shape) * dtype.itemsize or 1, 256)
-        return tensor
-
-    def add(self, node: Node) -> int:
-        if node not in self._numbers:
-            if len(self.nodes) == MAX_NODES:
-                raise TraceError(f"the traced functions have more than {MAX_NODES} operations")
-            self._numbers[node] = len(self.nodes)
-            self.nodes.append(node)
-        return self._numbers[node]
-
-    def coordinate(self, axis: int) -> int:
-        return self.add(Node("coordinate", i64, (), axis))
-
-    def constant(self, value: Any, dtype: DType) -> int:
-        exact = type(value) is int and dtype in INTEGERS  # NumPy refuses an int that does not fit
-        return self.add(
-            Node("constant", dtype, (), (np.asarray(value, dtype) if exact else dtypes.cast(value, dtype)).tobytes())
-        )
-
-    def indices(self, shape: Sequence[int]) -> tuple["Symbol", ...]:
-        """As `np.indices(shape, sparse=True)`."""
-        axes = range(-len(shape), 0)
-        return tuple(Symbol(self, self.coordinate(axis), [shape[a] if a == axis else 1 for a in axes]) for axis in axes)
-
-    def array(self, op: str, dtype: DType, shape: Sequence[int], detail: Any = None) -> "Symbol":
-        index = tuple(self.coordinate(axis) for axis in range(-len(shape), 0))
-        return Symbol(self, self.add(Node(op, dtype, index, detail)), shape)
-
-    def symbol(self, x: Any) -> "Symbol":
-        """A symbol for a tensor, a run-time scalar or a constant."""
-        if isinstance(x, Symbol):
-            if x.graph is not self:
-                raise TraceError("a traced value was kept from an earlier call")
-            return x
-        if isinstance(x, Tensor | Slot | Size | Long):
-            self.arguments.append(x)
-            if isinstance(x, Tensor):
-                return self.array("read", x.dtype, x.shape, len(self.arguments) - 1)
-            node = self.add(Node("argument", x.dtype, (), len(self.arguments) - 1))
-            return Symbol(self, node, (), weak=x.dtype != boolean)
-        if not (np.isscalar(x) or isinstance(x, np.generic)) and not (isinstance(x, np.ndarray) and x.ndim == 0):
-            raise TraceError(
-                f"a traced function used a {type(x).__name__} that it was not given; "
-                "pass arrays as operands, or as `fg.Array` fields of a component"
-            )
-        dtype = dtypes.supported(np.asarray(x).dtype, "a constant")
-        return Symbol(self, self.constant(x, dtype), (), weak=type(x) is int or dtype in FLOATS)
-
-    def rewrite(self, root: int, change: Callable[[Node], Node]) -> int:
-        """The node that `root` becomes when each node under it is changed."""
-        new: dict[int, int] = {}
-        for number in needed(self.nodes, [root]):
-            node = self.nodes[number]._replace(args=tuple(new[arg] for arg in self.nodes[number].args))
-            new[number] = self.add(change(node))
-        return new[root]
-
-    def nodes_in(self, *symbols: "Symbol") -> list[Node]:
-        return [self.nodes[number] for number in needed(self.nodes, (symbol.node for symbol in symbols))]
-
-    def uses_accumulator(self, *symbols: "Symbol") -> bool:
-        return any(node.op == "accumulator" for node in self.nodes_in(*symbols))
-
-    def derived_in(self, *symbols: "Symbol") -> set[Derived]:
-        """The arrays in the workspace that these symbols read."""
-        read = (
-            [self.arguments[node.detail] for node in self.nodes_in(*symbols) if node.op == "read"]
-            if self.derived
-            else []
-        )
-        return {derived for derived in self.derived if derived.tensor in read}
-
-    def formula(self, *outputs: "Symbol") -> Formula:
-        """The part of the graph that `outputs` need."""
-        numbers: dict[int, int] = {}
-        positions: dict[int, int] = {}
-        nodes: list[Node] = []
-        for number in needed(self.nodes, (output.node for output in outputs)):
-            op, dtype, args, detail = self.nodes[number]
-            if op in ("read", "argument"):
-                detail = positions.setdefault(detail, len(positions))
-            numbers[number] = len(nodes)
-            nodes.append(Node(op, dtype, tuple(numbers[arg] for arg in args), detail))
-        arguments = tuple(self.arguments[position] for position in positions)
-        return Formula(tuple(nodes), tuple(numbers[output.node] for output in outputs), arguments)
 
 
 class Symbol(Traced):
@@ -129,7 +27,7 @@ class Symbol(Traced):
     __slots__ = ("_shape", "final", "graph", "node", "viewed", "weak")
 
     def __init__(
-        self, graph: Graph, node: int, shape: Sequence[int], *, weak: bool = False, final: bool = False
+        self, graph: "Graph", node: int, shape: Sequence[int], *, weak: bool = False, final: bool = False
     ) -> None:
         self.graph, self.node, self._shape = graph, node, tuple(shape)
         self.weak = weak  # it comes from scalars, and so widens no float
@@ -155,6 +53,8 @@ class Symbol(Traced):
             return super()._call(name, operands, options)
         if unknown := options.keys() - {"axis", "keepdims", *["dtype"] * (name in ("sum", "prod"))}:
             raise TraceError(f"{name} cannot be traced with {unknown.pop()}=; use np.where and astype before it")
+        if self.dtype in PARTS and name != "split":
+            return pairs.reduce(name, *operands, **options)
         return FUNCTIONS[name](*operands, **options)
 
     def __getattr__(self, name: str) -> Any:
@@ -170,7 +70,10 @@ class Symbol(Traced):
         return Symbol(self.graph, self.node, self.shape, weak=self.weak, final=self.final)
 
     def astype(self, dtype: DTypeLike, copy: bool = True) -> "Symbol":
-        result = Symbol(self.graph, self._as(dtypes.supported(dtype, "astype's argument")), self.shape, final=True)
+        dtype = (
+            dtype if isinstance(dtype, np.dtype) and dtype in PARTS else dtypes.supported(dtype, "astype's argument")
+        )
+        result = Symbol(self.graph, self._as(dtype), self.shape, final=True)
         if not copy and result.node == self.node:
             self.viewed = result.viewed = True
         return result
@@ -183,6 +86,8 @@ class Symbol(Traced):
 
     def _as(self, dtype: DType) -> int:
         node = self.graph.nodes[self.node]
+        if dtype != node.dtype and (dtype in PARTS or node.dtype in PARTS):
+            return int(pairs.converted(self, dtype).node)
         if node.op == "constant":
             value = np.frombuffer(node.detail, node.dtype)[0]
             return self.graph.constant(int(value) if self.weak and node.dtype in INTEGERS else value, dtype)
@@ -190,9 +95,9 @@ class Symbol(Traced):
 
     def _type(self, function: str, others: Sequence["Symbol"]) -> DType | Weak:
         """NumPy refuses an int that does not fit its partner. One whose value is not known yet widens it instead."""
-        if not self.weak or self.dtype in FLOATS:
-            return float if self.weak else self.dtype
-        if any(other.dtype in FLOATS or other.dtype == u64 for other in others):
+        if not self.weak or self.dtype not in INTEGERS:
+            return self.dtype if not self.weak else float if self.dtype in FLOATS else complex
+        if any(dtypes.part(other.dtype) in FLOATS or other.dtype == u64 for other in others):
             return int
         if all(other.weak for other in others):  # among themselves, Python's ints do not wrap at 32 bits
             return i64
@@ -212,6 +117,11 @@ class Symbol(Traced):
             shapes = " and ".join(str(x.shape) for x in symbols)
             raise ValueError(f"operands of {function} with shapes {shapes} do not broadcast") from None
         symbols = [x.broadcast_to(shape) for x in symbols]
+        if any(x.dtype in PARTS for x in symbols[function == "where" :]):
+            numbers = symbols[function == "where" :]
+            result: Symbol = pairs.apply(function, promote(*(x._type(function, numbers) for x in numbers)), symbols)
+            result.weak = result.dtype != boolean and all(x.weak for x in numbers)
+            return result
         signed = [x for x in symbols if x.dtype.kind == "i"]
         if function in _COMPARISONS and signed and any(x.dtype == u64 for x in symbols):  # no type holds both
             if_negative = getattr(np, function)(*(-1 if x is signed[0] else 0 for x in symbols))
@@ -228,7 +138,9 @@ class Symbol(Traced):
         if not self.shape:  # a scalar, which is never changed in place
             return result
         if dtypes.kind(result.dtype) > dtypes.kind(self.dtype):
-            raise TypeError(f"a {result.dtype} result cannot be stored in place in an array of {self.dtype}")
+            raise TypeError(
+                f"a {dtypes.name(result.dtype)} result cannot be stored in place in an array of {self.dtype}"
+            )
         if self.viewed:
             raise TraceError("an array that is a view, or has one, cannot be changed in place; write x = x * y")
         self.node, self.final, self.weak = result.broadcast_to(self.shape)._as(self.dtype), False, False
@@ -240,6 +152,35 @@ class Symbol(Traced):
             raise TraceError("only `x[mask] = scalar` can be traced; use np.where for any other assignment")
         mask = mask.copy()[..., *[None] * (self.ndim - mask.ndim)]  # it selects along the first axes
         self.updated(self.apply("where", mask, self.constant(value).converted(self.dtype), self))
+
+    # Complex and dual numbers
+
+    @property
+    def parts(self) -> tuple["Symbol", ...]:
+        """A pair's two real arrays. Any other array is its own only part."""
+        graph, node = self.graph, self.graph.nodes[self.node]
+        if node.dtype not in PARTS:
+            return (self,)
+        taken = (graph.add(Node(op, PARTS[node.dtype], (self.node,))) for op in ("real", "imag"))
+        return tuple(Symbol(graph, n, self.shape, weak=self.weak) for n in (node.args if node.op == "pair" else taken))
+
+    def _part(self, which: int, among: dict[DType, DType]) -> "Symbol":
+        """As a view. An array that is not of that kind is its own first part, and has a second of zero."""
+        parts: Any = self.parts if self.dtype in among.values() else (self.copy(), np.zeros_like(self))
+        part: Symbol = parts[which]
+        self.viewed = part.viewed = True
+        return part
+
+    real, imag = property(lambda self: self._part(0, COMPLEX)), property(lambda self: self._part(1, COMPLEX))
+    value, tangent = property(lambda self: self._part(0, DUAL)), property(lambda self: self._part(1, DUAL))
+
+    def conjugate(self) -> "Symbol":
+        if not dtypes.is_complex(self.dtype):
+            return self.copy()
+        real, imag = self.parts
+        return Symbol(self.graph, self.graph.paired(self.dtype, real, -imag).node, self.shape, weak=self.weak)
+
+    conj = conjugate
 
     # Indexing
 

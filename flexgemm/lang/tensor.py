@@ -8,7 +8,7 @@ import attrs
 import numpy as np
 
 from .arguments import Long, Size, Slot
-from .dtypes import DType, i32, i64, u64, unsigned
+from .dtypes import COMPLEX, DType, i32, i64, u64, unsigned
 from .isa import memory
 from .value import Value, arange, as_value
 
@@ -74,6 +74,13 @@ class Tensor:
         strides = tuple(1 if unit and at == axis else Long(stride) for at, stride in enumerate(self.strides))
         return attrs.evolve(self, strides=strides, whole=False)
 
+    def as_complex(self) -> "Tensor | None":
+        """With its last axis, of two floats, as one complex number; None unless they are adjacent and aligned."""
+        *strides, last = (stride if extent > 1 else 0 for extent, stride in zip(self.shape, self.strides, strict=True))
+        if (self.shape[-1], last) != (2, 1) or math.gcd(self.pointer.residue // self.dtype.itemsize, *strides) % 2:
+            return None
+        return Tensor.of(self.pointer, COMPLEX[self.dtype], self.shape[:-1], [stride // 2 for stride in strides])
+
     def is_contiguous_along(self, axis: int) -> bool:
         return type(self.strides[axis]) is int and self.strides[axis] == 1
 
@@ -123,3 +130,8 @@ class Tensor:
 
     def __setitem__(self, index: Any, value: Any) -> None:
         self.write(index if isinstance(index, tuple) else (index,), as_value(value, self.dtype)[..., None])
+
+
+@attrs.frozen
+class Conjugated(Tensor):
+    """An array whose memory holds the complex conjugates of its elements, as PyTorch's `x.mH` does."""

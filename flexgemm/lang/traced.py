@@ -10,7 +10,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import DTypeLike
 
 from .builder import TraceError
-from .dtypes import FLOATS, DType
+from .dtypes import FLOATS, DType, part
 from .functions import MEANINGS
 
 
@@ -22,7 +22,7 @@ def _clip(x: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max:
 
 
 def _round(x: Any, decimals: int = 0) -> Any:
-    if x.dtype not in FLOATS and decimals >= 0:
+    if part(x.dtype) not in FLOATS and decimals >= 0:
         return x.copy()
     return (np.rint(x * 10.0**decimals) / 10.0**decimals if decimals else np.rint(x)).converted(x.dtype)
 
@@ -37,7 +37,10 @@ DERIVED: dict[str, Callable[..., Any]] = {
     "square": lambda x: x * x,
     "reciprocal": lambda x: (1 / x).converted(x.dtype),
     "fabs": lambda x: abs(x * 1.0),
-    "conjugate": lambda x: x.copy(),
+    "conjugate": lambda x: x.conjugate(),
+    "real": lambda x: x.real,
+    "imag": lambda x: x.imag,
+    "angle": lambda x: np.arctan2(x.imag, x.real),
     "expit": lambda x: 1 / (1 + np.exp(-1.0 * x)),
     "round": _round,
     "clip": _clip,
@@ -49,6 +52,12 @@ DERIVED: dict[str, Callable[..., Any]] = {
     "shape": lambda x: x.shape,
     "ndim": lambda x: x.ndim,
 }
+
+
+def call(function: str, *operands: Any) -> Any:
+    """A function of the IR, by name, on traced arrays or on NumPy's. Some, such as erf, are not in NumPy itself."""
+    traced = [x for x in operands if isinstance(x, Traced)]
+    return traced[0].apply(function, *operands) if traced else MEANINGS[function](*operands)
 
 
 class Traced(NDArrayOperatorsMixin):
@@ -94,6 +103,9 @@ class Traced(NDArrayOperatorsMixin):
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    def conjugate(self) -> Any:
+        return +self
 
     def round(self, decimals: int = 0) -> Any:
         return _round(self, decimals)

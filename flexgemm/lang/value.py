@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 
 from . import builder, dtypes, ir
 from .builder import TraceError
-from .dtypes import FLOATS, INTEGERS, NARROW_FLOATS, DType, boolean, f16, f32, f64, i32, i64, unsigned
+from .dtypes import FLOATS, INTEGERS, NARROW_FLOATS, PARTS, DType, boolean, f16, f32, f64, i32, i64, unsigned
 from .functions import Weak, promote, signature
 from .traced import Traced
 
@@ -99,6 +99,12 @@ class Value(Traced):
     def view(self, dtype: DTypeLike) -> "Value":
         """The same bits as another type. As in NumPy, a change of width resizes the last axis."""
         dtype = np.dtype(dtype)
+        if self.dtype in PARTS:
+            parts = stack([self.real, self.imag]).transpose(*range(1, self.ndim + 1), 0)
+            return parts.reshape(*self.shape[:-1], -1).view(dtype)
+        if dtype in PARTS:
+            parts = self.view(PARTS[dtype])
+            return pair(dtype, parts[..., 0::2], parts[..., 1::2])
         old, new = self.dtype.itemsize, dtype.itemsize
         if old == new:
             return self if dtype == self.dtype else _emit("bitcast", dtype, operand(self))
@@ -106,13 +112,23 @@ class Value(Traced):
         shifts = np.arange(0, 8 * wide.itemsize, 8 * min(old, new), dtype=wide)
         bits = self.view(unsigned(old))
         if old > new:
-            parts: Value = (bits[..., None] >> shifts).astype(unsigned(new))
-            return parts.reshape(*self.shape[:-1], -1).view(dtype)
+            pieces: Value = (bits[..., None] >> shifts).astype(unsigned(new))
+            return pieces.reshape(*self.shape[:-1], -1).view(dtype)
         bits = bits.reshape(*self.shape[:-1], -1, len(shifts))
         joined = bits[..., 0].astype(wide)
         for position, shift in enumerate(shifts[1:], 1):
             joined = joined | bits[..., position].astype(wide) << shift
         return joined.view(dtype)
+
+    # A kernel moves complex numbers whole, but computes only on their parts.
+
+    @property
+    def real(self) -> "Value":
+        return _emit("real", PARTS[self.dtype], operand(self)) if self.dtype in PARTS else self
+
+    @property
+    def imag(self) -> "Value":
+        return _emit("imag", PARTS[self.dtype], operand(self))
 
     # Assignment
 
@@ -225,6 +241,11 @@ def stack(values: Sequence[Value]) -> Value:
     for position, value in enumerate(values):
         result[position] = value
     return result
+
+
+def pair(dtype: DType, real: Any, imag: Any) -> Value:
+    """The complex numbers with these parts."""
+    return _emit("pair", dtype, operand(real, PARTS[dtype]), operand(imag, PARTS[dtype]))
 
 
 def fma(a: Any, b: Any, c: Any) -> Value:

@@ -2,8 +2,22 @@
 
 from ..plugins import finder
 from .base import Layout
+from .pairs import Dual, Interleaved, Planar
 from .structured import Banded, Diagonal, Symmetric, Triangular, Zero
-from .views import Gather, Transposed
+from .views import Gather, Scatter, Transposed
 
-__all__ = ["Banded", "Diagonal", "Gather", "Layout", "Symmetric", "Transposed", "Triangular", "Zero"]
+__all__ = [
+    "Banded",
+    "Diagonal",
+    "Dual",
+    "Gather",
+    "Interleaved",
+    "Layout",
+    "Planar",
+    "Scatter",
+    "Symmetric",
+    "Transposed",
+    "Triangular",
+    "Zero",
+]
 __getattr__ = finder(__name__)

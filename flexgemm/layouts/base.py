@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..component import Component, Role, roles
+from ..lang.dtypes import part
 
 
 class Layout(Component):
@@ -55,7 +56,11 @@ def elements(layout: Layout, index: Sequence[Any]) -> Any:
     if not hasattr(layout, "element") and not hasattr(layout, "address"):
         raise TypeError(f"{type(layout).__name__} must define `element` or `address`")
     values = layout.element(*index) if hasattr(layout, "element") else addressed(layout, index)
-    return np.where(layout.stored(*index), values, np.zeros((), values.dtype)) if hasattr(layout, "stored") else values
+    return (
+        np.where(layout.stored(*index), values, np.zeros((), part(values.dtype)))
+        if hasattr(layout, "stored")
+        else values
+    )
 
 
 def check_nesting(layout: Layout) -> None:

@@ -1,5 +1,6 @@
 """Layouts that rearrange another array or layout."""
 
+from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -41,3 +42,28 @@ class Gather(Layout):
 
     def element(self, *index: Any) -> Any:
         return self.matrix[self.rows[index[:-1]], index[-1]]
+
+
+@attrs.frozen
+class Scatter(Layout):
+    """As an `out`, it sends row i of the result to `matrix[rows[i]]`. Rows that `matrix` does not have are dropped.
+
+    Of the sources of a repeated row the last wins. With `combine`, each in turn is instead combined with what the row
+    holds, as `combine.at(matrix, rows, result)` would, except that the row is rounded only once.
+    """
+
+    matrix: Array
+    rows: Array
+    combine: Callable[[Any, Any], Any] | None = attrs.field(
+        default=None, validator=attrs.validators.optional(attrs.validators.is_callable())
+    )
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        matrix, rows = (tuple(map(int, x.shape)) for x in (self.matrix, self.rows))
+        if not matrix or len(rows) != 1:
+            raise ValueError(f"Scatter needs an array and a vector of its rows, not the shapes {matrix} and {rows}")
+        return (*rows, *matrix[1:])
+
+    def address(self, *index: Any) -> tuple[Any, tuple[Any, ...]]:
+        return self.matrix, (self.rows[index[0]], *index[1:])

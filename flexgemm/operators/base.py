@@ -82,6 +82,10 @@ class Operator(Component):
 
     tensor_cores: ClassVar[bool] = True  # false for an operator that needs `Core.terms`
 
+    # True if it computes the ordinary product, as a sum of products of planes that are all tiles. It then also
+    # multiplies complex and dual numbers, a part at a time, and layouts with absent elements.
+    is_product: ClassVar[bool] = False
+
     @property
     def extras(self) -> tuple[DType, ...]:
         """The types of any results that `finish` gives after `acc`. A call returns them after the epilogue's."""
@@ -90,6 +94,11 @@ class Operator(Component):
     @property
     def accumulators(self) -> int:
         """How many arrays the size of the block's tile `start` keeps in registers."""
+        return 1
+
+    @property
+    def products(self) -> int:
+        """How many times `step` multiplies tiles. Only the choice of a schedule depends on it."""
         return 1
 
     def types(self, a: DType, b: DType) -> Types:

@@ -19,7 +19,7 @@ def _phantom(tensor: Tensor, address: int) -> np.ndarray:
     """A NumPy array at a device address, for asking about overlap. It must never be read."""
     size = tensor.dtype.itemsize
     shape, strides = tuple(map(int, tensor.shape)), tuple(stride * size for stride in tensor.strides)
-    interface = {"version": 3, "typestr": f"<u{size}", "shape": shape, "strides": strides, "data": (address, True)}
+    interface = {"version": 3, "typestr": f"|V{size}", "shape": shape, "strides": strides, "data": (address, True)}
     return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
@@ -69,7 +69,7 @@ def _pattern(view: Tensor | None) -> object:
 def hazards(job: Job, written: Sequence[Tensor]) -> list[Hazard]:
     """Each array that is written, against each read of an input."""
     found = []
-    alone = job.steps[0] if len(job.steps) == 1 else None
+    alone = job.steps[0] if len(job.steps) == 1 and isinstance(job.steps[0], Problem | Fold) else None
     for formula in (formula for step in job.steps for formula in step.formulas):
         for other, read in _reads(formula):
             if other not in written and other.pointer.index != WORKSPACE.index:

@@ -9,6 +9,7 @@ import math
 from ..backends import Target
 from ..kernels.routes_in import vector_bytes
 from ..kernels.schedule import Schedule
+from ..kernels.writer import HEAVY
 from ..lang import Tensor, ceil_div, round_up
 from .legality import accumulator_registers, register_limit
 from .problem import Matrix, Problem
@@ -62,9 +63,11 @@ class Model:
 
     def _spare_registers(self, schedule: Schedule) -> int:
         """What a thread needs beside its accumulators, if it is not to spill."""
-        return (
-            140 if schedule.core == "scalar" and self.problem.accumulator.itemsize == 8 else 40 if self.is_plain else 80
+        problem = self.problem
+        crowded = problem.accumulator.itemsize == 8 or (
+            problem.operator.accumulators > 1 and problem.epilogue.weight > HEAVY
         )
+        return 140 if schedule.core == "scalar" and crowded else 40 if self.is_plain else 80
 
     def time(self, schedule: Schedule) -> float:
         problem, (rows, columns, depth), (down, across) = self.problem, schedule.tile, schedule.cluster
@@ -87,7 +90,8 @@ class Model:
             shared += count * L2_LINE * MISALIGNED_L2.get(alignment, 1) * tiles / waves / self.target.sms
 
         size = rows * columns / 128 if schedule.core == "wgmma" else 2 / (1 / rows + 1 / columns)
-        terms = rows * columns * depth * max(len(x.dtypes) for x in sides) * problem.accumulator.itemsize / 4
+        products = max(problem.operator.products, *(len(x.dtypes) for x in sides))
+        terms = rows * columns * depth * products * problem.accumulator.itemsize / 4
         arithmetic = terms * TERM[schedule.core] * (1 + SMALL[schedule.core] * max(0, 1 / size - 1 / 192))
         step = _soft_max(arithmetic, port, shared, STEP_FLOOR, power=12)
         step *= 1 - IDLE_SPEEDUP * max(0, 1 - tiles / self.target.sms)

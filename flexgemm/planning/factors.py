@@ -6,10 +6,13 @@ from typing import Any
 import attrs
 import numpy as np
 
-from ..lang.dtypes import FLOATS, DType
+from ..lang import dtypes, pairs
+from ..lang.dtypes import FLOATS, PARTS, DType
 from ..lang.formula import Node
+from ..lang.functions import promote
 from ..lang.symbol import Symbol
 from ..operators import Operator, OrAnd, Product, Semiring, Types
+from ..operators.combination import Combination, Term
 
 
 @attrs.frozen(eq=False)
@@ -40,16 +43,34 @@ class Factors:
     planes: list[dict[Any, Symbol]] = attrs.Factory(list)  # of A as M x K, and of B as N x K
     scalars: list[dict[Any, Symbol]] = attrs.Factory(list)
 
+    @property
+    def sums(self) -> tuple[tuple[Term, ...], ...]:
+        """For each part of the product, the products of parts that make it. A real operand has only one part."""
+        left, right = len(self.a.parts), len(self.b.parts)
+        table = pairs.products(self.a.dtype if left > 1 else self.b.dtype)
+        return tuple(tuple(term for term in terms if term[0] < left and term[1] < right) for terms in table)
+
+    @property
+    def results(self) -> int:
+        """How many arrays the operator finishes with."""
+        return len(self.sums) + len(self.operator.extras)
+
     def split(self, masks: Sequence[Symbol | None] = (None, None)) -> "Factors":
-        """Fill in the planes: the operator's, and for each mask, one called "present"."""
+        """Fill in the planes: the operator's for each part, and for each mask, one called "present"."""
         for side, (operand, mask) in enumerate(zip((self.a, self.b), masks, strict=True)):
             x = _rows_by_k(operand, side)
-            planes = {name: x.graph.symbol(plane) for name, plane in self.operator.planes(x, self.types).items()}
-            planes |= {} if mask is None else {"present": _rows_by_k(mask, side)}
+            planes: dict[Any, Symbol] = {
+                (which, name): x.graph.symbol(plane)
+                for which, part in enumerate(x.parts)
+                for name, plane in self.operator.planes(part, self.types).items()
+            }
+            planes |= {} if mask is None else {(None, "present"): _rows_by_k(mask, side)}
+            planes = planes if len(self.sums) > 1 else {name: y for (_, name), y in planes.items()}
             self.planes.append(
                 {name: y.broadcast_to((*self.batch, *x.shape[-2:])) for name, y in planes.items() if y.ndim}
             )
             self.scalars.append({name: y for name, y in planes.items() if not y.ndim})
+        self.operator = Combination(self.operator, self.sums) if len(self.sums) > 1 else self.operator
         return self
 
     @property
@@ -64,13 +85,26 @@ class Factors:
         def replaced(node: Node) -> Node:
             if product is None or node.op != "accumulator":
                 return node
-            return graph.nodes[product.at([Symbol(graph, arg, ()) for arg in node.args], ()).node]
+            part: Symbol = product.parts[node.detail]
+            return graph.nodes[part.at([Symbol(graph, arg, ()) for arg in node.args], ()).node]
 
         return x if product is None else x.rewritten(replaced)
 
     def as_matrices(self, x: Symbol) -> Symbol:
         """With the axes that a vector's product lacks."""
         return x[..., slice(None) if self.a.ndim > 1 else None, slice(None) if self.b.ndim > 1 else None]
+
+
+def product_type(operator: Operator, a: Any, b: Any, parts: DType) -> DType:
+    """`parts`, as complex or dual numbers if either operand has those."""
+    if not (kinds := [x.dtype for x in (a, b) if x.dtype in PARTS]):
+        return parts
+    if not operator.is_product:
+        raise TypeError(
+            f"{type(operator).__name__} cannot multiply {dtypes.name(kinds[0])} numbers, as it is not the ordinary "
+            "product; a transform can make them real"
+        )
+    return dtypes.like(promote(*kinds), parts)
 
 
 def _rows_by_k(x: Symbol, side: int) -> Symbol:
@@ -93,7 +127,7 @@ def variants(
     """
     masks = [None if pattern is None else pattern.present for pattern in patterns]
     a, b = (
-        x if mask is None else x.apply("where", mask, x, np.zeros((), x.dtype))
+        x if mask is None else x.apply("where", mask, x, np.zeros((), dtypes.part(x.dtype)))
         for x, mask in zip((a, b), masks, strict=True)
     )
     ranges = [() if pattern is None else pattern.k_range for pattern in patterns]
@@ -103,17 +137,21 @@ def variants(
 
     if isinstance(operator, Semiring) or not any(patterns):
         return [factors(operator).split(masks)]
-    if type(operator) not in (Product, OrAnd):
+    if not operator.is_product and type(operator) is not OrAnd:
         name = next(pattern.layout for pattern in patterns if pattern)
         raise TypeError(f"{name} cannot be used with {type(operator).__name__}, which has no rule for absent elements")
     for side, pattern in enumerate(patterns):
         if pattern and pattern.is_diagonal and type(operator) is Product and min(a.ndim, b.ndim) > 1:
             return [attrs.evolve(factors(operator), product=_single_terms(a, b, masks, side, batch, types.accumulator))]
-    checks = [np.all(np.isfinite(x)) for x, other in zip((b, a), patterns, strict=True) if other and x.dtype in FLOATS]
+    checks = [np.all(np.isfinite(x)) for x, other in zip((b, a), patterns, strict=True) if other and _is_float(x)]
     if not checks or isinstance(operator, OrAnd):
         return [factors(operator).split()]
     finite: Any = checks[0] & checks[-1]
     return [factors(operator, finite).split(), factors(Semiring(np.add, np.multiply, 0), ~finite).split(masks)]
+
+
+def _is_float(x: Symbol) -> bool:
+    return dtypes.part(x.dtype) in FLOATS
 
 
 def _single_terms(
@@ -126,7 +164,8 @@ def _single_terms(
     def at(x: Symbol, row: Symbol, column: Symbol) -> Symbol:
         return x.broadcast_to((*batch, *x.shape[-2:]))[(*problem, row, column)]
 
-    product: Symbol = at(a, i, k).converted(dtype) * at(b, k, j).converted(dtype)
+    a, b = (x.converted(dtypes.like(x.dtype, dtype)) for x in (a, b))
+    product: Symbol = at(a, i, k) * at(b, k, j)
     for mask, index in zip(masks, ((i, k), (k, j)), strict=True):
         product = product if mask is None else product.apply("where", at(mask, *index), product, 0)
     return product

@@ -13,6 +13,7 @@ from ..kernels.order import Banded, Conditional, Skipping
 from ..kernels.packing import Packing, pack
 from ..kernels.routes_in import AsyncIn, Gathered, TmaIn
 from ..kernels.routes_out import Partials, PredicatedOut, TmaOut
+from ..kernels.scattering import THREADS, WAYS, Combining, combine, merge
 from ..kernels.schedule import Schedule
 from ..kernels.specialised import specialised
 from ..kernels.stages import Factor, Recipe
@@ -20,12 +21,12 @@ from ..lang import Launch, Size, Tensor, ceil_div, launch, round_up
 from ..lang.dtypes import FP8
 from ..lang.formula import Formula
 from ..lang.fragment import STRIP
-from ..lang.symbol import Graph
+from ..lang.graph import Graph
 from ..lang.tensor import row_major
 from ..memo import memoised
 from .choosing import choose
 from .legality import spare_registers
-from .problem import Fold, Job, Matrix, Problem, Reduction
+from .problem import Fold, Job, Matrix, Problem, Reduction, Sort
 from .routing import direct_route, output, tile_layouts
 
 MAX_COUNT = 2**30  # of the tiles, vectors or terms that one kernel counts through
@@ -62,6 +63,10 @@ def lower(job: Job, target: Target, wanted: Schedule) -> Lowered:
     for step in job.steps:
         if isinstance(step, Fold):
             lowering.fold(step)
+        elif isinstance(step, Sort):
+            lowering.sort(step)
+        elif isinstance(step, Combining):
+            lowering.launch(combine, ceil_div(step.items, THREADS), step.items, step, target.has_tma)
         else:
             # Of two conditional passes the second is rare: it is not held to the schedule, and it packs nothing.
             is_fallback = bool(step.condition) and not step.operator.tensor_cores
@@ -87,6 +92,13 @@ class _Lowering:
         job = Folding.of(step.terms, step.monoid, step.place, step.shape, step.into)
         self.launch(fold, job.blocks, max(job.results, job.count), job, condition, self.target.has_tma)
 
+    def sort(self, step: Sort) -> None:
+        keys, count, length = step.keys, len(step.into), 1
+        while length < max(count, 2):
+            merged = step.into if length * WAYS >= count else self.graph.scratch(step.into.dtype, (count,))
+            self.launch(merge, ceil_div(count, THREADS), count, keys, merged, Size(length), self.target.has_tma)
+            keys, length = self.graph.formula(self.graph.symbol(merged)), length * WAYS
+
     def product(self, problem: Problem, schedule: Schedule) -> None:
         results = output(problem, schedule, self.target)
         partials = [self._partials(reduction, problem, schedule, results.width) for reduction in problem.reductions]
@@ -101,8 +113,8 @@ class _Lowering:
             spare = spare_registers(problem, schedule, results)
             results = attrs.evolve(results, partials=tuple(x for x, _ in partials), spare_registers=spare)
             self._main_loop(problem, schedule, factors, results)
-        for _, merge in partials:
-            self.fold(merge, problem.condition)
+        for _, folding in partials:
+            self.fold(folding, problem.condition)
 
     def _main_loop(self, problem: Problem, schedule: Schedule, factors: Sequence[Factor], results: Any) -> None:
         m, n = (matrix.shape[-2] for matrix in problem.sides(schedule.swap))
@@ -168,8 +180,8 @@ class _Lowering:
             for dtype in reduction.dtypes
         )
         cells = [self.graph.symbol(tensor.mT if schedule.swap else tensor) for tensor in tensors]
-        merge = Fold(self.graph.formula(*cells), reduction.monoid, reduction.place, cells[0].shape, reduction.shape)
-        return Partials(reduction.monoid, tensors, over), merge
+        folding = Fold(self.graph.formula(*cells), reduction.monoid, reduction.place, cells[0].shape, reduction.shape)
+        return Partials(reduction.monoid, tensors, over), folding
 
 
 def _names(routes: Sequence[Any]) -> str:

@@ -5,7 +5,6 @@ is computed again for each pass that needs it, and never stored.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import attrs
 
@@ -15,9 +14,9 @@ from ..lang.formula import Formula, Node
 from ..lang.monoids import Monoid
 from ..lang.reductions import Derived
 from ..lang.symbol import Symbol
-from ..operators.columns import Columns
+from ..operators.combination import Combination
 from .factors import Factors
-from .problem import Fold, Job, Matrix, Problem, Reduction
+from .problem import Fold, Matrix, Problem, Reduction, Step
 
 
 @attrs.frozen(eq=False)
@@ -34,7 +33,15 @@ class Store:
         return self.terms[0].shape
 
 
-def arrange(variants: Sequence[Factors], results: Sequence[Store]) -> Job:
+def pieces(value: Symbol, place: Symbol) -> list[tuple[Symbol, Symbol]]:
+    """What to store, and where: the value whole, or a part at a time if the place has its parts apart."""
+    value = value.astype(place.dtype)
+    if place.graph.nodes[place.node].op != "pair":
+        return [(value, place)]
+    return list(zip(value.parts, place.parts, strict=True))
+
+
+def arrange(variants: Sequence[Factors], results: Sequence[Store]) -> list[Step]:
     graph, inputs = variants[0].a.graph, [symbol for factors in variants for symbol in factors.symbols]
     results = [attrs.evolve(store, terms=tuple(map(variants[0].inlined, store.terms))) for store in results]
 
@@ -57,7 +64,7 @@ def arrange(variants: Sequence[Factors], results: Sequence[Store]) -> Job:
             del waiting[user]
             waiting[attrs.evolve(maker, place=direct)] = waiting.pop(maker)
 
-    steps: list[Problem | Fold] = []
+    steps: list[Step] = []
     while waiting:
         ready = [store for store, needed in waiting.items() if not needed]
         passes: dict[tuple[int, ...], list[Store]] = {}
@@ -70,7 +77,7 @@ def arrange(variants: Sequence[Factors], results: Sequence[Store]) -> Job:
         steps += [_pass(factors, stores) for stores in passes.values() for factors in variants]
         made = {store.makes for store in ready}
         waiting = {store: needed - made for store, needed in waiting.items() if store not in ready}
-    return Job(tuple(steps), graph.workspace_bytes)
+    return steps
 
 
 def _redirected(result: Store, reduction: Derived) -> Symbol | None:
@@ -104,7 +111,7 @@ def _pass(factors: Factors, stores: list[Store]) -> Problem:
     terms = [factors.as_matrices(term) for store in stores for term in store.terms]
     shape, columns = terms[0].shape, _columns(terms)
 
-    planes: dict[Any, Symbol] = b
+    planes = b
     if shape[-1] != n or (n > 1 and columns != [graph.coordinate(-1)]):
         picked = [Symbol(graph, column, shape[-1:])[:, None] for column in columns]
         *batch, _, depth = graph.indices((*factors.batch, shape[-1], k))
@@ -113,16 +120,18 @@ def _pass(factors: Factors, stores: list[Store]) -> Problem:
             for which, column in enumerate(picked)
             for name, plane in b.items()
         }
+        a = {(0, name): x for name, x in a.items()}
+        scalars[0] = {(0, name): x for name, x in scalars[0].items()}
         scalars[1] = {(which, name): x for which in range(len(columns)) for name, x in scalars[1].items()}
         ranges[1] = None  # it is for B's own columns
-        operator = Columns(operator, len(columns))
+        operator = Combination(operator, tuple(((0, which, 1),) for which in range(len(columns))))
     elif len(columns) > 1:  # there is one column, spelled in several ways
         columns = []
 
     def numbered(node: Node) -> Node:
         if node.op != "accumulator" or not columns:
             return node
-        return node._replace(detail=columns.index(node.args[-1]) * (1 + len(factors.operator.extras)) + node.detail)
+        return node._replace(detail=columns.index(node.args[-1]) * factors.results + node.detail)
 
     epilogue: Formula = graph.formula(*(term.rewritten(numbered) for term in terms))
     places = [(store, factors.as_matrices(store.place)) for store in stores]

@@ -3,26 +3,28 @@
 The arguments come with a `Tensor` in place of each array, and a `Slot` or a `Long` in place of each scalar.
 """
 
-import operator as builtin
 from collections.abc import Sequence
 from typing import Any
 
 import attrs
 import numpy as np
 
-from ..component import Role, map_arguments
-from ..lang import Slot, Tensor, dtypes
-from ..lang.dtypes import FLOATS, DType, boolean, i64
+from ..component import Role
+from ..lang import Tensor, dtypes
+from ..lang.dtypes import PARTS, DType, boolean, f32, i64
+from ..lang.functions import promote
+from ..lang.graph import Graph
 from ..lang.reductions import Derived
-from ..lang.symbol import Graph, Symbol
-from ..layouts import Layout
-from ..layouts.base import addressed, check_nesting, elements
-from ..operators import Types
+from ..lang.symbol import Symbol
+from ..layouts import Dual, Layout
+from ..operators import Operator, Types
 from ..transforms.base import blocks_of, transformed_type
-from .factors import Pattern, variants
-from .passes import Store, arrange
+from .factors import Pattern, product_type, variants
+from .passes import arrange
 from .problem import Job
+from .results import results
 from .spec import Spec
+from .tracing import returned, symbolic
 
 MAX_EXTENT = 2**31 - 2**16  # sizes are int32 in kernels, with room for a tile's overhang
 
@@ -30,8 +32,15 @@ MAX_EXTENT = 2**31 - 2**16  # sizes are int32 in kernels, with room for a tile's
 @attrs.frozen
 class Posed:
     job: Job
-    written: tuple[Tensor, ...]  # the array that each result goes to
+    written: tuple[Tensor, ...]  # the arrays that the results go to
+    duals: tuple[bool, ...]  # for each result, whether it takes two of them
     several: bool  # the epilogue returns a tuple
+
+    def assembled(self, arrays: Sequence[Any]) -> Any:
+        """What the call returns, given new arrays for those that are written."""
+        rest = iter(arrays)
+        values = tuple(Dual(next(rest), next(rest)) if dual else next(rest) for dual in self.duals)
+        return values if self.several else values[0]
 
 
 def pose(spec: Spec, a: Any, b: Any, operands: tuple[Any, ...], out: Any, identity: object, free_slot: int) -> Posed:
@@ -39,37 +48,39 @@ def pose(spec: Spec, a: Any, b: Any, operands: tuple[Any, ...], out: Any, identi
     graph, operator = Graph(), spec.operator
     (a, a_pattern), (b, b_pattern) = _operand(graph, a, "columns_of"), _operand(graph, b, "rows_of")
     batch, m, n, _ = product_sizes(a.shape, b.shape)
-    widened = operator.types(a.dtype, b.dtype).accumulator
-    a = _transformed(a, operator.widened(a, widened), spec.transform_a, "transform_a")
-    b = _transformed(b, operator.widened(b, widened), spec.transform_b, "transform_b")
-    types = operator.types(a.dtype, b.dtype)
+    wide = part_types(operator, a, b).accumulator
+    a = _transformed(a, widened(operator, a, wide), spec.transform_a, "transform_a")
+    b = _transformed(b, widened(operator, b, wide), spec.transform_b, "transform_b")
+    types = part_types(operator, a, b)
 
     # Vectors become matrices for the kernel, while the epilogue sees the shape that the caller gets.
     acc, *extras = (
-        graph.array("accumulator", dtype, (*batch, m, n), at)[..., *(slice(None) if x.ndim > 1 else 0 for x in (a, b))]
-        for at, dtype in enumerate((types.accumulator, *operator.extras))
+        graph.accumulator(dtype, (*batch, m, n), at)[..., *(slice(None) if x.ndim > 1 else 0 for x in (a, b))]
+        for at, dtype in enumerate((product_type(operator, a, b, types.accumulator), *operator.extras))
     )
-    stored = attrs.evolve(
-        types,
-        result=spec.stored_type(types.result, getattr(out[0] if type(out) is tuple and out else out, "dtype", None)),
-    )
+    first_out = getattr(out[0] if type(out) is tuple and out else out, "dtype", None)
+    stored = attrs.evolve(types, result=spec.stored_type(types.result, first_out))
     values, several = _epilogue(operator.result(acc.copy(), stored), types, spec, operands)
-    wanted_types = _wanted(spec, values, len(extras))
     values, several = [*values, *(extra.astype(extra.dtype) for extra in extras)], several or bool(extras)
 
     names = [f"out[{at}]" if several else "out" for at in range(len(values))]
-    outs = [None] * len(values) if out is None else _each(out, len(values), "out")
-    stores = []
-    for at, (value, given, name, wanted) in enumerate(zip(values, outs, names, wanted_types, strict=True)):
-        natural = _natural_type(value, types, spec)
-        if out is None:
-            place = graph.symbol(Tensor.of(Slot(free_slot + at), natural if wanted is None else wanted, value.shape))
-        else:
-            place = _place(graph, given, value.shape, name)
-            _check_type(place.dtype, natural, wanted, name)
-        stores.append(Store((value.astype(place.dtype),), place))
-    job = arrange(variants(a, b, (a_pattern, b_pattern), batch, operator, identity, types), stores)
-    return Posed(job, tuple(graph.arguments[graph.nodes[store.place.node].detail] for store in stores), several)
+    found = results(spec, values, len(extras), types.result, out, names, free_slot)
+    steps = arrange(variants(a, b, (a_pattern, b_pattern), batch, operator, identity, types), found.stores)
+    job = Job((*found.before, *steps, *found.after), graph.workspace_bytes)
+    return Posed(job, tuple(found.written), tuple(found.duals), several)
+
+
+def part_types(operator: Operator, a: Any, b: Any) -> Types:
+    """The operator's types, for the operands' parts. A complex product is never narrower than complex64."""
+    types = operator.types(dtypes.part(a.dtype), dtypes.part(b.dtype))
+    is_complex = dtypes.is_complex(a.dtype) or dtypes.is_complex(b.dtype)
+    return attrs.evolve(types, result=promote(types.result, f32)) if is_complex else types
+
+
+def widened(operator: Operator, x: Any, dtype: DType) -> Any:
+    if x.dtype in PARTS:
+        return x.astype(dtypes.like(x.dtype, promote(PARTS[x.dtype], dtype)))
+    return operator.widened(x, dtype)
 
 
 def product_sizes(a: Sequence[int], b: Sequence[int]) -> tuple[tuple[int, ...], int, int, int]:
@@ -89,37 +100,9 @@ def product_sizes(a: Sequence[int], b: Sequence[int]) -> tuple[tuple[int, ...], 
         raise ValueError(f"a has shape {a} and b has shape {b}, but their batches do not broadcast") from None
 
 
-def layout_shape(layout: Layout) -> tuple[int, ...]:
-    shape = tuple(map(builtin.index, layout.shape))
-    if min(shape, default=0) < 0:
-        raise ValueError(f"{type(layout).__name__} has the shape {shape}, with a negative size")
-    return shape
-
-
-def _symbolic(
-    graph: Graph, tree: Any, role: Role, *, addresses: bool = False, found: list[Layout] | None = None
-) -> Any:
-    """`tree` with symbols for its arguments. A layout that stands for an array becomes one symbol.
-
-    The layouts themselves, with symbols in their fields, are added to `found`, the outermost last.
-    """
-
-    def as_array(concrete: Any, traced: Any, role: Role) -> Any:
-        if role is Role.STATIC or not isinstance(traced, Layout):
-            return traced
-        shape = layout_shape(concrete)
-        index = graph.indices(shape)
-        check_nesting(concrete)
-        if found is not None:
-            found.append(traced)
-        return graph.symbol((addressed if addresses else elements)(traced, index)).broadcast_to(shape)
-
-    return map_arguments(lambda leaf, role, name: graph.symbol(leaf), tree, role, "", as_array)
-
-
 def _operand(graph: Graph, x: Any, k_range: str) -> tuple[Symbol, Pattern | None]:
     layouts: list[Layout] = []
-    symbol = _symbolic(graph, x, Role.ARRAY, found=layouts)
+    symbol = symbolic(graph, x, Role.ARRAY, found=layouts)
     if not layouts or not hasattr(layout := layouts[-1], "stored"):
         return symbol, None
     present = graph.symbol(layout.stored(*graph.indices(symbol.shape))).converted(boolean).broadcast_to(symbol.shape)
@@ -127,33 +110,24 @@ def _operand(graph: Graph, x: Any, k_range: str) -> tuple[Symbol, Pattern | None
     return symbol, Pattern(type(layout).__name__, present, tuple(graph.symbol(end).converted(i64) for end in ends))
 
 
-def _returned(graph: Graph, value: Any, name: str, shape: tuple[int, ...] | None = None) -> Symbol:
-    if value is None or isinstance(value, tuple | list):
-        raise TypeError(f"{name} must return an array, not {type(value).__name__}")
-    symbol = graph.symbol(value)
-    try:
-        return symbol if shape is None else symbol.broadcast_to(shape)
-    except ValueError:
-        raise ValueError(f"{name} returned the shape {symbol.shape}, which does not broadcast to {shape}") from None
-
-
-def _transformed(x: Symbol, widened: Symbol, transform: Any, name: str) -> Symbol:
+def _transformed(x: Symbol, wide: Symbol, transform: Any, name: str) -> Symbol:
     if transform is None:
         return x
-    graph, function = x.graph, _symbolic(x.graph, transform, Role.STATIC)
+    graph, function = x.graph, symbolic(x.graph, transform, Role.STATIC)
     if getattr(transform, "block", None) is None:
-        result = _returned(graph, function(widened), name, x.shape)
+        result = returned(graph, function(wide), name, x.shape)
         return result.astype(transformed_type(x.dtype, result.dtype))
     # Each block is computed once, by one thread, into the workspace. Its elements lie side by side there.
-    axis, parts = blocks_of(widened, transform, name)
-    results = [_returned(graph, part, name, parts[0].shape) for part in function(parts)]
-    if len(results) != len(parts):
-        raise ValueError(f"{name} returned {len(results)} arrays for a block of {len(parts)}")
-    dtype, order = transformed_type(x.dtype, results[0].dtype), [*range(axis), *range(axis + 1, x.ndim), axis]
-    tensor = graph.scratch(dtype, [x.shape[at] for at in order])
-    terms = tuple(result.astype(dtype).transpose(order) for result in results)
-    graph.derived.append(Derived(tensor, None, terms))
-    return graph.symbol(tensor).transpose(np.argsort(order).tolist())
+    axis, parts = blocks_of(wide, transform, name)
+    blocks = [returned(graph, part, name, parts[0].shape) for part in function(parts)]
+    if len(blocks) != len(parts):
+        raise ValueError(f"{name} returned {len(blocks)} arrays for a block of {len(parts)}")
+    dtype, order = transformed_type(x.dtype, blocks[0].dtype), [*range(axis), *range(axis + 1, x.ndim), axis]
+    planes = []
+    for terms in zip(*(block.astype(dtype).transpose(order).parts for block in blocks), strict=True):
+        graph.derived.append(Derived(graph.scratch(terms[0].dtype, [x.shape[at] for at in order]), None, terms))
+        planes.append(graph.symbol(graph.derived[-1].tensor).transpose(np.argsort(order).tolist()))
+    return graph.paired(dtype, *planes) if dtype in PARTS else planes[0]
 
 
 def _epilogue(acc: Symbol, types: Types, spec: Spec, operands: tuple[Any, ...]) -> tuple[list[Symbol], bool]:
@@ -165,54 +139,10 @@ def _epilogue(acc: Symbol, types: Types, spec: Spec, operands: tuple[Any, ...]) 
     if epilogue is None:
         return [acc], False
     try:
-        result = _symbolic(graph, epilogue, Role.STATIC)(acc, *_symbolic(graph, operands, Role.OPERAND))
+        result = symbolic(graph, epilogue, Role.STATIC)(acc, *symbolic(graph, operands, Role.OPERAND))
     except ValueError as error:
         shapes = "".join(f"; operands[{at}] has {getattr(x, 'shape', ())}" for at, x in enumerate(operands))
         raise ValueError(f"{error}. In the epilogue, acc has shape {acc.shape}{shapes}") from error
     if (several := isinstance(result, tuple)) and not result:
         raise TypeError("epilogue must return at least one array")
-    return [_returned(graph, value, "epilogue") for value in (result if several else [result])], several
-
-
-def _each(given: Any, count: int, name: str) -> list[Any]:
-    items = list(given) if type(given) is tuple else [given]
-    if len(items) != count:
-        raise ValueError(f"{name} has {len(items)} entries, but the epilogue returns {count}")
-    return items
-
-
-def _place(graph: Graph, out: Any, shape: tuple[int, ...], name: str) -> Symbol:
-    """`out` as a symbol that reads each element from where it is to be written."""
-    if not isinstance(out, Layout | Tensor):
-        raise TypeError(f"{name} must be an array or a layout, not {type(out).__name__}")
-    place: Symbol = _symbolic(graph, out, Role.ARRAY, addresses=True)
-    if place.shape != shape:
-        raise ValueError(f"{name} has shape {place.shape}, but the result has shape {shape}")
-    if graph.nodes[place.node].op != "read":
-        raise TypeError(f"the `address` of {name} must be an element of one of its array fields")
-    return place
-
-
-def _is_rounded(value: Symbol) -> bool:
-    """Whether a float result takes the product's type: all do but reductions, and those that end in `astype`."""
-    is_reduction = bool(value.graph.derived_in(value)) and not value.graph.uses_accumulator(value)
-    return value.dtype in FLOATS and not value.final and not is_reduction
-
-
-def _natural_type(value: Symbol, types: Types, spec: Spec) -> DType:
-    plain = spec.epilogue is None and not value.final
-    return types.result if plain or (types.result in FLOATS and _is_rounded(value)) else value.dtype
-
-
-def _wanted(spec: Spec, values: Sequence[Symbol], extras: int) -> list[DType | None]:
-    """Among several results, a single `out_dtype` is for those that would be rounded to the product's type."""
-    if type(spec.out_dtype) is tuple:
-        return _each(spec.out_dtype, len(values) + extras, "out_dtype")
-    return [spec.out_dtype if len(values) == 1 or _is_rounded(value) else None for value in values] + [None] * extras
-
-
-def _check_type(given: DType, natural: DType, wanted: DType | None, name: str) -> None:
-    if wanted is not None and given != wanted:
-        raise TypeError(f"{name} has type {given}, but out_dtype is {wanted}")
-    if wanted is None and dtypes.kind(given) < dtypes.kind(natural):
-        raise TypeError(f"{name} has type {given}, which cannot hold a {natural} result; set out_dtype to cast")
+    return [returned(graph, value, "epilogue") for value in (result if several else [result])], several

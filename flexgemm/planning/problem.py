@@ -5,6 +5,7 @@ from typing import Any
 
 import attrs
 
+from ..kernels.scattering import Combining
 from ..lang import Tensor, round_up
 from ..lang.dtypes import HALVES, DType, f32
 from ..lang.formula import Formula
@@ -120,9 +121,24 @@ class Fold:
         return self.terms, self.place
 
 
+@attrs.frozen
+class Sort:
+    """A step that puts a vector of distinct integers in order."""
+
+    keys: Formula
+    into: Tensor
+
+    @property
+    def formulas(self) -> tuple[Formula, ...]:
+        return (self.keys,)
+
+
+Step = Problem | Fold | Sort | Combining
+
+
 @attrs.frozen(cache_hash=True)
 class Job:
-    steps: tuple[Problem | Fold, ...]
+    steps: tuple[Step, ...]
     workspace_bytes: int  # for the arrays that steps hand to each other
 
     @property

@@ -47,10 +47,10 @@ def _route_out(result: Matrix, shape: tuple[int, int], schedule: Schedule) -> Tm
 def output(problem: Problem, schedule: Schedule, target: Target) -> Output:
     """The way out, less its reductions and registers.
 
-    Patches are 128 bytes wide, if a warp's columns allow. A heavy epilogue that also needs an address for each element
-    has registers for only half that.
+    Patches are 128 bytes wide, if a warp's columns allow. A heavy epilogue has registers for only half that if it
+    also has several results, or needs an address for each element.
     """
-    crowded = problem.epilogue.weight > HEAVY and not all(map(_has_whole_rows, problem.results))
+    crowded = problem.epilogue.weight > HEAVY and list(map(_has_whole_rows, problem.results)) not in ([], [True])
     size = max((result.dtypes[0].itemsize for result in problem.results), default=2)
     wanted = max((64 if crowded else 128) // size, 32 if schedule.core == "scalar" else 8)
     width = math.gcd(schedule.tile[1] // schedule.warps[1], wanted)

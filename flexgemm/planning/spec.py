@@ -61,7 +61,7 @@ class Spec:
     def stored_type(self, natural: DType, out: DType | None = None) -> DType:
         """The type that the product itself is stored as, if there is no epilogue; otherwise its natural one."""
         wanted = self.out_dtype[0] if isinstance(self.out_dtype, tuple) else self.out_dtype
-        return natural if self.epilogue else next(dtype for dtype in (wanted, out, natural) if dtype is not None)
+        return natural if self.epilogue else dtypes.part(next(x for x in (wanted, out, natural) if x is not None))
 
     @property
     def counts_booleans(self) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 from numpy.lib.array_utils import normalize_axis_index
 
 from ..component import Component
-from ..lang.dtypes import FLOATS, DType
+from ..lang.dtypes import FLOATS, DType, like, part
 
 MAX_BLOCK = 128
 
@@ -38,4 +38,5 @@ def blocks_of(x: Any, transform: Any, name: str) -> tuple[int, tuple[Any, ...]]:
 
 def transformed_type(operand: DType, result: DType) -> DType:
     """A float result is rounded to the operand's type, if that is a float of 16 bits or more."""
-    return operand if result in FLOATS and operand in FLOATS and operand.itemsize >= 2 else result
+    parts = part(operand)
+    return like(result, parts) if part(result) in FLOATS and parts in FLOATS and parts.itemsize >= 2 else result

@@ -17,7 +17,9 @@ TYPES: dict[DType, str] = {
         for name in ("i8", "i16", "i64", "u8", "u16", "u32", "u64", "f16", "bf16", "e4m3", "e5m2")
     },
 }
+TYPES |= {pair: f"Complex<{TYPES[part]}>" for part, pair in dt.COMPLEX.items()}
 
+COMPLEX = "template <class T> struct __align__(2 * sizeof(T)) Complex { T real, imag; };"
 PRELUDE = """\
 typedef signed char i8; typedef short i16; typedef long long i64;
 typedef unsigned char u8; typedef unsigned short u16; typedef unsigned u32; typedef unsigned long long u64;
@@ -121,6 +123,10 @@ def expression(
     name = TYPES[given]
     if function == "cast":
         return operands[0] if taken == given else f"{name}({bare(operands[0])})"
+    if function == "pair":
+        return f"{name}({{{', '.join(f'{TYPES[taken]}({bare(part)})' for part in operands)}}})"
+    if function in ("real", "imag"):
+        return f"{operands[0]}.{function}"
     if function == "bitcast":
         bits = f"{_TO_BITS[taken]}({bare(operands[0])})" if taken in _TO_BITS else operands[0]
         return f"{_FROM_BITS.get(given, name)}({bare(bits)})"

@@ -66,9 +66,10 @@ class Launcher:
             config.attrs, config.numAttrs = [early], 1
 
     def _word_writer(self, slot: Slot, start: int) -> Callable[[Any], object]:
-        memory, offset, pack = self._memory, slot.offset, struct.Struct(slot.dtype.char).pack_into
-        if slot.dtype.kind == "f":  # the word is the number's bits, which tell 0.0 from -0.0
+        memory, offset = self._memory, slot.offset
+        if slot.dtype.kind in "fc":  # the word is the number's bits, which tell 0.0 from -0.0
             return lambda word: ctypes.memmove(ctypes.addressof(memory) + start, word, len(word))
+        pack = struct.Struct(slot.dtype.char).pack_into
         return lambda word: pack(memory, start, word + offset)
 
     def _map_writer(self, tensor: TensorMap, start: int) -> Callable[[Any], object]:

@@ -11,7 +11,7 @@ import numpy as np
 from ...lang import ir
 from ...lang.dtypes import INTEGERS, i32
 from . import assembly
-from .expressions import HELPERS, PRELUDE, TYPES, bare, expression, literal
+from .expressions import COMPLEX, HELPERS, PRELUDE, TYPES, bare, expression, literal
 
 MAX_CHAIN = 12
 Position = Sequence[str | int]  # for each axis, a loop counter's name or a number
@@ -123,6 +123,7 @@ class _Printer:
         cluster = f" __cluster_dims__({kernel.cluster})" * (kernel.cluster > 1)
         return "\n".join([
             PRELUDE,
+            *[COMPLEX] * any("Complex<" in line for line in (*fields, *self.lines)),
             *(HELPERS[name] for name in sorted(self.helpers)),
             *(text for _, text in self.functions.values()),
             "\nstruct Parameters {", *fields, "};\n",

@@ -56,21 +56,21 @@ def _read(threads: Threads, descriptors: np.ndarray, rows: int, dtype: DType, k_
 
 
 @functools.cache
-def wgmma(dtype: DType, n: int, a_k_major: bool, b_k_major: bool) -> Issuer:
-    """d (64 x n, float32) = a (64 x 16) @ b (n x 16).T, plus d if `keep`. Warp w of the four holds rows 16w on."""
+def wgmma(dtype: DType, n: int, a_k_major: bool, b_k_major: bool, sign: int = 1) -> Issuer:
+    """d (64 x n, float32) = sign * a (64 x 16) @ b (n x 16).T, plus d if `keep`. Warp w holds the rows from 16w."""
     name = PTX_NAMES[dtype]
     ptx = (
         f"wgmma.mma_async.sync.aligned.m64n{n}k16.f32.{name}.{name} "
-        f"$d, $a, $b, $keep, 1, 1, {int(not a_k_major)}, {int(not b_k_major)};"
+        f"$d, $a, $b, $keep, {sign}, 1, {int(not a_k_major)}, {int(not b_k_major)};"
     )
     ports: dict[str, Any] = {"d": in_place(f32, n // 2), "a": u64, "b": u64, "keep": boolean}
 
-    @instruction(ptx, ports, name=f"wgmma_m64n{n}k16_{name}", scope=128, queue="wgmma")
+    @instruction(ptx, ports, name=f"wgmma_m64n{n}k16_{name}{'_minus' * (sign < 0)}", scope=128, queue="wgmma")
     def meaning(threads: Threads, d: np.ndarray, a: np.ndarray, b: np.ndarray, keep: np.ndarray) -> Any:
         total = np.where(keep[..., None, :], d, 0)
         for at in np.ndindex(a.shape[:-1]):
             product = _read(threads, a[at], 64, dtype, a_k_major) @ _read(threads, b[at], n, dtype, b_k_major).T
-            total[at] += scatter_accumulator(product.reshape(4, 16, n))
+            total[at] += sign * scatter_accumulator(product.reshape(4, 16, n))
         return total
 
     return meaning

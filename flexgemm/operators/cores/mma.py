@@ -16,4 +16,5 @@ class MmaCore(WarpGrid):
     def _blocks(self, tile: Tile, side: int, k: int) -> Value:
         rows = self.origin[side] + arange(0, self.shape[side], 16)
         blocks: Value = load_matrices(4, transpose=not tile.layout.inner)(tile.matrix_rows(rows, k, down=side == 0))
+        blocks = blocks ^ 0x80008000 if tile.negated else blocks
         return blocks.named("ab"[side])

@@ -53,7 +53,8 @@ class AsyncRegisters:
     def add_product(self, a: Tile, b: Tile) -> None:
         core = self.core
         left, right = core.sides(a, b)
-        multiply = wgmma(left.dtype, core.shape[1], bool(left.layout.inner), bool(right.layout.inner))
+        sign = -1 if a.negated != b.negated else 1
+        multiply = wgmma(left.dtype, core.shape[1], bool(left.layout.inner), bool(right.layout.inner), sign)
         lefts, rights = core.descriptors(left, 0), core.descriptors(right, 1)
         wgmma_fence()
         for step in range(core.depth // 16):
