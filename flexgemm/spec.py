@@ -52,8 +52,8 @@ class Gemm(Spec):
         if (device := arguments.home().device) is None:
             device = EMULATOR if arch else device_for_host_arrays()
             arguments = arguments.outlined(device)
-        posed, wanted = arguments.posed()
         target = TARGETS[arch] if arch else device.target
+        posed, wanted = arguments.posed(target)
         lowered = lower(posed.job, target, wanted)
         pinned = attrs.evolve(self, schedule=lowered.passes[0].schedule) if len(lowered.passes) == 1 else self
         return Plan(pinned, lowered, target)

@@ -15,7 +15,7 @@ from flexgemm.backends.cuda import compiler, printer
 from flexgemm.backends.emulator import EMULATOR
 from flexgemm.backends.emulator.program import lay_out
 from flexgemm.lang import Tile, TileLayout, arange, dtypes, ir, isa, when
-from flexgemm.lang.isa import barriers, copies, matrix, memory, threads, wgmma
+from flexgemm.lang.isa import barriers, copies, dpx, matrix, memory, threads, wgmma
 from flexgemm.lang.isa.approximate import approximate_divide, flushing_exp2, flushing_reciprocal
 
 from .support import bf16, describe, e4m3, e5m2, exact, run, small
@@ -78,6 +78,17 @@ def approximations():
 
     x = np.arange(-16, 16, dtype="f4") * 0.75
     exercise(approximate, 1, [x], np.float16([np.exp2(x), 1 / (x + 99), x / 3, x / 7]))
+
+
+def dynamic_programming():
+    def minima(x, out):
+        t = lang.thread_index()
+        for row, instruction in enumerate((dpx.minimum_of_three, dpx.min_plus_halves)):
+            out[row, t] = instruction(x[0, t], x[1, t], x[2, t])
+
+    x = words(3, 32).view("i4")
+    halves = x.view("u2")
+    exercise(minima, 1, [x], np.stack([x.min(0), np.minimum(halves[0] + halves[1], halves[2]).view("i4")]))
 
 
 def plain_accesses(size):
@@ -260,6 +271,7 @@ def warpgroup_product(dtype, n, k, a_inner, b_inner):
 for dtype in (np.dtype("f2"), bf16, e4m3, e5m2):
     conversions(dtype)
 approximations()
+dynamic_programming()
 for size in (1, 2, 4, 8, 16):
     plain_accesses(size)
 for space in ("global", "shared"):

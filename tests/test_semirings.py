@@ -1,10 +1,11 @@
 """Semirings, against their definitions written out in NumPy."""
 
+import attrs
 import numpy as np
 import pytest
 
 import flexgemm as fg
-from flexgemm.operators import MaxMin, MaxPlus, MinPlus, OrAnd, Semiring
+from flexgemm.operators import MaxMin, MaxPlus, MinPlus, OrAnd, Semiring, tropical
 
 from .support import assert_same, bf16, small
 from .test_compile import assert_clean
@@ -72,6 +73,47 @@ def test_integer_infinity_never_wraps(dtype, large, operator, rng):
     for values, witness in both(a, b, operator=operator(witness=True)):
         np.testing.assert_array_equal(values, expected, strict=True)
         assert infinity is None or (witness[0] == -1).all()
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("operator", [MinPlus, MaxPlus])
+@pytest.mark.parametrize(
+    ("dtype", "low", "high"),
+    [
+        *(("f4", 0, 50), ("f2", 0, 50), ("f4", -1, 50), ("f4", np.nan, 50)),
+        *(
+            ("i1", -127, 126),
+            ("u2", 40_000, 56_383),
+            ("i2", -9_000, 7_383),
+            ("i2", -9_000, 7_384),
+            ("i2", -32_000, 32_000),
+        ),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("k", [1, 64, 71])
+def test_shortcuts_change_nothing_whether_or_not_they_apply(operator, dtype, low, high, k, rng, monkeypatch):
+    monkeypatch.setattr(tropical, "LARGE", 1)
+    sign = -1 if operator is MaxPlus and dtype != "u2" else 1
+    a, b = (sign * rng.integers(np.nan_to_num(low), high, shape).astype(dtype) for shape in [(2, 19, k), (k, 37)])
+    if (operator, dtype) != (MaxPlus, "u2"):
+        a[rng.random(a.shape) < 0.3] = b[:, 5] = operator().identity(a.dtype)
+    a[0, :2, 0] = b[0, :2] = sign * low, sign * high
+    spec = fg.Gemm(operator=operator(), out_dtype="f4")
+    assert_same(spec(a, b), spec.reference(a, b))
+    assert ("min_plus_halves" if a.dtype.kind != "f" else "minimum_of_three") in spec.plan(a, b).source
+
+
+@pytest.mark.hopper
+def test_a_shortcut_is_what_runs_where_its_condition_holds(rng):
+    @attrs.frozen
+    class Marked(MinPlus):
+        def shortcut(self, a, b, capability):
+            return a.max() < 5, MaxPlus()
+
+    a = small(rng, (8, 8), "f4")
+    assert_same(fg.matmul(a, a, operator=Marked()), (a[:, :, None] + a).max(1))
+    assert_same(fg.matmul(a + 9, a, operator=Marked()), (a[:, :, None] + 9 + a).min(1))
 
 
 def test_infinity_survives_a_change_of_type():

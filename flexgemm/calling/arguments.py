@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from ..backends import Device
+from ..backends import Device, Target
 from ..component import Role, map_arguments
 from ..interop import Framework, framework_of
 from ..interop.mirror import FRAMEWORK as MIRRORS
@@ -128,7 +128,7 @@ class Arguments:
         self.map(lambda x, role, name: READERS[type(x)](x, words))
         return words
 
-    def posed(self) -> tuple[Posed, Schedule]:
+    def posed(self, target: Target) -> tuple[Posed, Schedule]:
         """The problem, and what was asked of its schedule."""
         slots = itertools.count()
 
@@ -145,7 +145,7 @@ class Arguments:
             identity = fingerprint(spec.operator)
         except Volatile:
             identity = object()
-        return pose(spec, a, b, operands, out, identity, next(slots)), spec.schedule
+        return pose(spec, a, b, operands, out, identity, next(slots), target.capability), spec.schedule
 
 
 def _place(found: Found) -> str:

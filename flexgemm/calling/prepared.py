@@ -30,7 +30,7 @@ class DeviceCall:
     def __init__(self, arguments: Arguments, home: Found) -> None:
         framework, like, device = home.framework, home.array, home.device
         assert device is not None
-        posed, wanted = arguments.posed()
+        posed, wanted = arguments.posed(device.target)
         given, new = ((), posed.written) if arguments.values["out"] is None else (posed.written, ())
         if any(map(overlaps_itself, given)):
             raise ValueError("out has elements that share their memory, as a broadcast array does")

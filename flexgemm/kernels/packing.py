@@ -47,13 +47,14 @@ class Packing:
             plane.write([position[:, 0] for position in index], values)
 
 
-def pack(operands: tuple[Packing, ...], hopper: bool) -> None:
+def pack(operands: tuple[Packing, ...], condition: Formula | None, hopper: bool) -> None:
     """The operands' blocks come one after another."""
     lang.configure(threads=THREADS)
     if hopper:
         lang.start_early()
     block = lang.block_index()
-    for operand in operands:
-        with when((block >= 0) & (block < operand.blocks)):
-            operand.copy(block)
-        block = block - operand.blocks
+    with when(True if condition is None else condition(())[0]):
+        for operand in operands:
+            with when((block >= 0) & (block < operand.blocks)):
+                operand.copy(block)
+            block = block - operand.blocks

@@ -12,6 +12,7 @@ from .arguments import WORKSPACE, Long, Size, Slot
 from .builder import TraceError
 from .dtypes import FLOATS, INTEGERS, PARTS, DType, boolean, i64
 from .formula import Formula, Node, needed
+from .monoids import Monoid
 from .reductions import Derived
 from .shared import round_up
 from .symbol import Symbol
@@ -29,12 +30,21 @@ class Graph:
         self.derived: list[Derived] = []
         self.workspace_bytes = 0
         self._numbers: dict[Node, int] = {}
+        self._made: dict[object, int] = {}
 
     def scratch(self, dtype: DType, shape: Sequence[int]) -> Tensor:
         """A new array in the workspace."""
         tensor = Tensor.of(WORKSPACE + self.workspace_bytes, dtype, shape)
         self.workspace_bytes += round_up(math.prod(shape) * dtype.itemsize or 1, 256)
         return tensor
+
+    def derive(self, dtype: DType, shape: tuple[int, ...], monoid: Monoid | None, terms: tuple[Symbol, ...]) -> Symbol:
+        """An array that an earlier step will make; see `Derived`. Equal ones are made once."""
+        key = dtype, shape, monoid, *((term.node, term.shape) for term in terms)
+        if key not in self._made:
+            self.derived.append(Derived(self.scratch(dtype, shape), monoid, terms))
+            self._made[key] = self.symbol(self.derived[-1].tensor).node
+        return Symbol(self, self._made[key], shape)
 
     def add(self, node: Node) -> int:
         if node not in self._numbers:

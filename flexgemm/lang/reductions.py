@@ -46,9 +46,8 @@ def _reduce(
     reach = count * (1 if len(axes) == 1 else 512)  # a tile's padding has positions too, which must not wrap
     position = position.astype(i32 if reach < 2**31 - 2**16 else i64).broadcast_to(x.shape)
     terms = monoid.lift(x.astype(dtype).astype(f32 if dtype in NARROW_FLOATS else dtype), position)
-    tensor = x.graph.scratch(result or dtype, [1 if at in axes else extent for at, extent in enumerate(x.shape)])
-    x.graph.derived.append(Derived(tensor, monoid, tuple(terms)))
-    kept = x.graph.symbol(tensor)
+    shape = tuple(1 if at in axes else extent for at, extent in enumerate(x.shape))
+    kept = x.graph.derive(result or dtype, shape, monoid, tuple(terms))
     return kept if keepdims else kept[tuple(0 if at in axes else slice(None) for at in range(x.ndim))].copy()
 
 

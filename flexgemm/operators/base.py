@@ -86,6 +86,8 @@ class Operator(Component):
     # multiplies complex and dual numbers, a part at a time, and layouts with absent elements.
     is_product: ClassVar[bool] = False
 
+    group: ClassVar[int] = 1  # how many values of k one element of a plane stands for; a stage's k counts these
+
     @property
     def extras(self) -> tuple[DType, ...]:
         """The types of any results that `finish` gives after `acc`. A call returns them after the epilogue's."""
@@ -111,6 +113,13 @@ class Operator(Component):
         if common in FLOATS or common.itemsize >= 4:
             return Types(common, common, common)
         return Types(i32, i32, i32 if common != boolean and a.itemsize == b.itemsize == 1 else common)
+
+    def shortcut(self, a: Any, b: Any, capability: int) -> "tuple[Any, Operator] | None":
+        """A NumPy condition on A (M x K) and B (N x K), and a faster operator that has the same sums where it holds.
+
+        The device decides which of the two runs. `capability` is the GPU's, such as 90 for an H100.
+        """
+        return None
 
     def widened(self, x: Any, dtype: DType) -> Any:
         """An operand as a transform or `reference` gets it: in the accumulator's type, if that loses nothing."""

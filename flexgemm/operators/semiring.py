@@ -53,7 +53,8 @@ class Semiring(Operator):
     def planes(self, x: Any, types: Types) -> dict[str, Any]:
         return {"value": x}
 
-    def _zero(self, dtype: DType) -> Any:
+    def identity(self, dtype: DType) -> Any:
+        """`zero`, as a number of that type."""
         finite = dtype in FLOATS or np.isfinite(self.zero)
         return self.zero if finite else np.iinfo(dtype).max if self.zero > 0 else np.iinfo(dtype).min
 
@@ -64,7 +65,7 @@ class Semiring(Operator):
         return total, None if witness is None else np.where((total != best) & (best == best), k, witness)
 
     def start(self, core: Core) -> Any:
-        best = variable(self._zero(core.dtype), core.dtype, shape=core.placement.held, name="acc")
+        best = variable(self.identity(core.dtype), core.dtype, shape=core.placement.held, name="acc")
         return Sums(core, best, variable(-1, shape=best.shape, name="witness") if self.witness else None)
 
     def step(self, state: Any, stage: Stage) -> None:
@@ -94,11 +95,16 @@ class Semiring(Operator):
             ours, theirs = np.iinfo(acc.dtype), np.iinfo(types.result)
             finite = np.clip(acc, max(ours.min, theirs.min), min(ours.max, theirs.max))
         dtype = types.result if types.result.itemsize >= acc.itemsize or types.result in FLOATS else acc.dtype
-        return np.where(acc == self._zero(acc.dtype), np.asarray(self._zero(types.result), dtype), finite.astype(dtype))
+        return np.where(
+            acc == self.identity(acc.dtype), np.asarray(self.identity(types.result), dtype), finite.astype(dtype)
+        )
 
     def reference(self, a: np.ndarray, b: np.ndarray, present: tuple[Any, Any] = (True, True)) -> Any:
         shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
-        best, witness = np.full(shape, self._zero(a.dtype), a.dtype), np.full(shape, -1, i32) if self.witness else None
+        best, witness = (
+            np.full(shape, self.identity(a.dtype), a.dtype),
+            np.full(shape, -1, i32) if self.witness else None,
+        )
         in_a, in_b = np.broadcast_to(present[0], a.shape), np.broadcast_to(present[1], b.shape)
         for k in range(a.shape[-1]):
             column, row = np.s_[..., k, None], np.s_[..., None, k, :]

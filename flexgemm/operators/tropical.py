@@ -12,9 +12,12 @@ import attrs
 import numpy as np
 
 from ..lang import otherwise, variable, when
-from ..lang.dtypes import FLOATS, DType, boolean, i32, i64, u32, u64, unsigned
+from ..lang.dtypes import FLOATS, DType, boolean, f32, i32, i64, u32, u64, unsigned
 from .base import Core, Operator, Stage, Types
+from .doubled import Halves, Unsigned
 from .semiring import Semiring
+
+LARGE = 2**31  # terms, from which a shortcut repays the launches that check whether it applies
 
 
 @attrs.frozen
@@ -25,16 +28,26 @@ class Tropical(Semiring):
             raise TypeError(f"{type(self).__name__} does not take uint64; use int64")
         return {u32: Types(i64, i64, u32), boolean: Types(i32, i32, i32)}.get(types.result, types)
 
+    def shortcut(self, a: Any, b: Any, capability: int) -> tuple[Any, Operator] | None:
+        if self.witness or capability != 90 or max(a.size * b.shape[-2], b.size * a.shape[-2]) < LARGE:
+            return None
+        sign, dtype = int(np.sign(self.zero)), self.types(a.dtype, b.dtype).accumulator
+        if dtype == f32 and a.dtype in FLOATS and b.dtype in FLOATS:
+            return Unsigned(sign).applies(a, b), Unsigned(sign)
+        if dtype == i32 and max(a.itemsize, b.itemsize) <= 2:
+            return Halves(sign, self).applies(a, b), Halves(sign, self)
+        return None
+
     def widened(self, x: Any, dtype: DType) -> Any:
         if x.dtype in (*FLOATS, boolean) or (x.dtype.kind == "u" and self.zero < 0):  # it has no infinity to move
             return x.astype(dtype)
-        return np.where(x == self._zero(x.dtype), self._zero(dtype), x.astype(dtype))
+        return np.where(x == self.identity(x.dtype), self.identity(dtype), x.astype(dtype))
 
     def planes(self, x: Any, types: Types) -> dict[str, Any]:
         dtype = types.accumulator
         if dtype in FLOATS:
             return {"value": x if x.dtype in FLOATS else self.widened(x, dtype)}
-        wide, infinity, limit = self.widened(x, dtype), self._zero(dtype), np.iinfo(dtype).max // 8
+        wide, infinity, limit = self.widened(x, dtype), self.identity(dtype), np.iinfo(dtype).max // 8
         small = (
             np.all((wide == infinity) | ((wide >= -limit) & (wide <= limit))) if x.itemsize >= dtype.itemsize else True
         )
@@ -48,7 +61,7 @@ class Tropical(Semiring):
         sums, small = state
         if "infinity" not in stage.a:
             return self.accumulate(sums, stage, np.add)
-        infinity, markers = self._zero(sums.best.dtype), (stage.a["infinity"], stage.b["infinity"])
+        infinity, markers = self.identity(sums.best.dtype), (stage.a["infinity"], stage.b["infinity"])
         small[...] = (markers[0] != infinity) & (markers[1] != infinity)
         with when(small):
             self.accumulate(sums, stage, np.add)
@@ -58,7 +71,7 @@ class Tropical(Semiring):
     def finish(self, state: Any) -> Any:
         sums, small = state
         if sums.best.dtype not in FLOATS:  # two small elements reach a quarter of the range, at most
-            infinity = self._zero(sums.best.dtype)
+            infinity = self.identity(sums.best.dtype)
             infinite = small & (sums.best > infinity // 4 if infinity > 0 else sums.best < infinity // 4)
             sums.best[...] = np.where(infinite, infinity, sums.best)
             if sums.witness is not None:
@@ -68,7 +81,7 @@ class Tropical(Semiring):
     def reference(self, a: np.ndarray, b: np.ndarray, present: tuple[Any, Any] = (True, True)) -> Any:
         if a.dtype in FLOATS:
             return super().reference(a, b, present)
-        limits, infinity = np.iinfo(a.dtype), self._zero(a.dtype)
+        limits, infinity = np.iinfo(a.dtype), self.identity(a.dtype)
 
         def total(x: np.ndarray, y: np.ndarray) -> Any:
             exact = np.clip(x.astype(object) + y.astype(object), limits.min, limits.max).astype(a.dtype)

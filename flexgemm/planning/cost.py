@@ -11,6 +11,7 @@ from ..kernels.routes_in import vector_bytes
 from ..kernels.schedule import Schedule
 from ..kernels.writer import HEAVY
 from ..lang import Tensor, ceil_div, round_up
+from ..lang.dtypes import boolean
 from .legality import accumulator_registers, register_limit
 from .problem import Matrix, Problem
 
@@ -58,7 +59,8 @@ class Model:
         """The time for one element of a tile."""
         problem = self.problem
         stores = sum(EPILOGUE * (1 if result.inner ^ swap else TRANSPOSED_EPILOGUE) for result in problem.results)
-        folds = sum(FOLD if x.shape[-1 - swap] != problem.shape[-1 - swap] else FOLD_DOWN for x in problem.reductions)
+        numeric = [x for x in problem.reductions if x.dtypes != (boolean,)]  # `any` and `all` come with the comparison
+        folds = sum(FOLD if x.shape[-1 - swap] != problem.shape[-1 - swap] else FOLD_DOWN for x in numeric)
         return stores + folds + max(0, problem.epilogue.weight - 1) * INSTRUCTION + self.full_operands * OPERAND
 
     def _spare_registers(self, schedule: Schedule) -> int:

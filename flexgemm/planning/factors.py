@@ -6,8 +6,8 @@ from typing import Any
 import attrs
 import numpy as np
 
-from ..lang import dtypes, pairs
-from ..lang.dtypes import FLOATS, PARTS, DType
+from ..lang import ceil_div, dtypes, pairs
+from ..lang.dtypes import FLOATS, PARTS, DType, boolean
 from ..lang.formula import Node
 from ..lang.functions import promote
 from ..lang.symbol import Symbol
@@ -37,8 +37,9 @@ class Factors:
     operator: Operator
     identity: object
     types: Types
-    ranges: list[tuple[Symbol, ...]]
+    ranges: Sequence[tuple[Symbol, ...]] = ((), ())
     condition: Symbol | None = None  # the product is computed this way only if this holds
+    is_retry: bool = False  # and the condition is that the way before gave a NaN
     product: Symbol | None = None  # if it takes no sum, and so no pass
     planes: list[dict[Any, Symbol]] = attrs.Factory(list)  # of A as M x K, and of B as N x K
     scalars: list[dict[Any, Symbol]] = attrs.Factory(list)
@@ -57,6 +58,7 @@ class Factors:
 
     def split(self, masks: Sequence[Symbol | None] = (None, None)) -> "Factors":
         """Fill in the planes: the operator's for each part, and for each mask, one called "present"."""
+        self.planes, self.scalars = [], []
         for side, (operand, mask) in enumerate(zip((self.a, self.b), masks, strict=True)):
             x = _rows_by_k(operand, side)
             planes: dict[Any, Symbol] = {
@@ -66,9 +68,8 @@ class Factors:
             }
             planes |= {} if mask is None else {(None, "present"): _rows_by_k(mask, side)}
             planes = planes if len(self.sums) > 1 else {name: y for (_, name), y in planes.items()}
-            self.planes.append(
-                {name: y.broadcast_to((*self.batch, *x.shape[-2:])) for name, y in planes.items() if y.ndim}
-            )
+            shape = (*self.batch, x.shape[-2], ceil_div(x.shape[-1], self.operator.group))
+            self.planes.append({name: y.broadcast_to(shape) for name, y in planes.items() if y.ndim})
             self.scalars.append({name: y for name, y in planes.items() if not y.ndim})
         self.operator = Combination(self.operator, self.sums) if len(self.sums) > 1 else self.operator
         return self
@@ -111,47 +112,44 @@ def _rows_by_k(x: Symbol, side: int) -> Symbol:
     return x[None] if x.ndim == 1 else x.mT if side else x
 
 
-def variants(
-    a: Symbol,
-    b: Symbol,
-    patterns: Sequence[Pattern | None],
-    batch: tuple[int, ...],
-    operator: Operator,
-    identity: object,
-    types: Types,
-) -> list[Factors]:
-    """The ways to compute the product, of which exactly one will run.
+def variants(plain: Factors, patterns: Sequence[Pattern | None], capability: int) -> list[Factors]:
+    """The ways to compute the product. Which of them run is decided on the device."""
+    if any(patterns):
+        return _with_absent_elements(plain, patterns)
+    shortcut = plain.operator.shortcut(_rows_by_k(plain.a, 0), _rows_by_k(plain.b, 1), capability)
+    if shortcut is None:
+        return [plain.split()]
+    condition, faster = plain.a.graph.symbol(shortcut[0]).converted(boolean), shortcut[1]
+    ways = attrs.evolve(plain, operator=faster, condition=condition), attrs.evolve(plain, condition=~condition)
+    return [way.split() for way in ways]
 
-    A semiring tests each term for absence. In the ordinary product a zero will do, unless it meets an Inf or a NaN.
-    So the other operand is searched for those on the device, and only if it has any is the product run as a semiring.
+
+def _with_absent_elements(plain: Factors, patterns: Sequence[Pattern | None]) -> list[Factors]:
+    """A semiring tests each term for absence. In the ordinary product a zero will do, unless it meets an Inf or a NaN.
+
+    That makes a NaN. So only if the product has one is it run again, as a semiring.
     """
-    masks = [None if pattern is None else pattern.present for pattern in patterns]
+    operator, masks = plain.operator, [None if pattern is None else pattern.present for pattern in patterns]
     a, b = (
         x if mask is None else x.apply("where", mask, x, np.zeros((), dtypes.part(x.dtype)))
-        for x, mask in zip((a, b), masks, strict=True)
+        for x, mask in zip((plain.a, plain.b), masks, strict=True)
     )
-    ranges = [() if pattern is None else pattern.k_range for pattern in patterns]
-
-    def factors(operator: Operator, condition: Symbol | None = None) -> Factors:
-        return Factors(a, b, batch, operator, identity, types, ranges, condition)
-
-    if isinstance(operator, Semiring) or not any(patterns):
-        return [factors(operator).split(masks)]
-    if not operator.is_product and type(operator) is not OrAnd:
+    zeroed = attrs.evolve(plain, a=a, b=b, ranges=[() if pattern is None else pattern.k_range for pattern in patterns])
+    if isinstance(operator, Semiring):
+        return [zeroed.split(masks)]
+    if (not operator.is_product and type(operator) is not OrAnd) or operator.group > 1:
         name = next(pattern.layout for pattern in patterns if pattern)
         raise TypeError(f"{name} cannot be used with {type(operator).__name__}, which has no rule for absent elements")
     for side, pattern in enumerate(patterns):
         if pattern and pattern.is_diagonal and type(operator) is Product and min(a.ndim, b.ndim) > 1:
-            return [attrs.evolve(factors(operator), product=_single_terms(a, b, masks, side, batch, types.accumulator))]
-    checks = [np.all(np.isfinite(x)) for x, other in zip((b, a), patterns, strict=True) if other and _is_float(x)]
-    if not checks or isinstance(operator, OrAnd):
-        return [factors(operator).split()]
-    finite: Any = checks[0] & checks[-1]
-    return [factors(operator, finite).split(), factors(Semiring(np.add, np.multiply, 0), ~finite).split(masks)]
-
-
-def _is_float(x: Symbol) -> bool:
-    return dtypes.part(x.dtype) in FLOATS
+            return [
+                attrs.evolve(zeroed, product=_single_terms(a, b, masks, side, plain.batch, plain.types.accumulator))
+            ]
+    facing = [dtypes.part(x.dtype) for x, other in zip((b, a), patterns, strict=True) if other]
+    if not operator.is_product or not any(dtype in FLOATS for dtype in facing):
+        return [zeroed.split()]
+    retry = attrs.evolve(zeroed, operator=Semiring(np.add, np.multiply, 0), is_retry=True)
+    return [zeroed.split(), retry.split(masks)]
 
 
 def _single_terms(

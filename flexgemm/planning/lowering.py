@@ -68,9 +68,8 @@ def lower(job: Job, target: Target, wanted: Schedule) -> Lowered:
         elif isinstance(step, Combining):
             lowering.launch(combine, ceil_div(step.items, THREADS), step.items, step, target.has_tma)
         else:
-            # Of two conditional passes the second is rare: it is not held to the schedule, and it packs nothing.
-            is_fallback = bool(step.condition) and not step.operator.tensor_cores
-            lowering.product(step, choose(step, target, Schedule(pack=False) if is_fallback else wanted))
+            # A retry is rare: it is not held to the schedule, and it takes no workspace for packing.
+            lowering.product(step, choose(step, target, Schedule(pack=False) if step.is_retry else wanted))
     return Lowered(tuple(lowering.launches), lowering.graph.workspace_bytes, tuple(lowering.passes))
 
 
@@ -80,7 +79,7 @@ class _Lowering:
         self.graph.workspace_bytes = workspace_bytes
         self.launches: list[Launch] = []
         self.passes: list[Pass] = []
-        self.packed: dict[Matrix, list[Tensor]] = {}
+        self.packed: dict[tuple[Matrix, Formula | None], list[Tensor]] = {}  # and the condition that it is on
 
     def launch(self, function: Callable[..., None], blocks: int, count: int, *arguments: Any) -> None:
         if count > MAX_COUNT:
@@ -106,7 +105,7 @@ class _Lowering:
             packings: list[Packing] = []
             factors, routes = zip(*(self._factor(problem, schedule, side, packings) for side in (0, 1)), strict=True)
             vectors, blocks = (sum(math.prod(job.grid) for job in packings), sum(job.blocks for job in packings))
-            self.launch(pack, blocks, vectors, tuple(packings), self.target.has_tma)
+            self.launch(pack, blocks, vectors, tuple(packings), problem.condition, self.target.has_tma)
             names = dict(zip("AB", routes[:: -1 if schedule.swap else 1], strict=True))
             names["D"] = ", ".join(filter(None, [_names(results.routes), "partial reductions" * bool(partials)]))
             self.passes.append(Pass(problem, schedule, names, len(self.launches)))
@@ -140,7 +139,9 @@ class _Lowering:
 
         routes = direct(matrix.views)
         if packed := not all(routes) and schedule.pack:
-            routes = direct(self.packed.get(matrix) or self._pack(matrix, packings))
+            if (key := (matrix, problem.condition)) not in self.packed:
+                self.packed[key] = self._pack(matrix, packings)
+            routes = direct(self.packed[key])
         routes = [
             route or Gathered(layout, matrix.formula.only(plane), *map(Size, matrix.shape[-2:]))
             for plane, (route, layout) in enumerate(zip(routes, layouts, strict=True))
@@ -160,8 +161,7 @@ class _Lowering:
             packings.append(Packing.of(matrix.formula, tuple(planes), matrix.inner))
         steps = [0 if extent == 1 else stride for extent, stride in zip(batch, row_major(stored), strict=False)]
         shape = [max(extent, 1) for extent in matrix.shape]
-        self.packed[matrix] = [Tensor.of(x.pointer, x.dtype, shape, (*steps, *x.strides[-2:])) for x in planes]
-        return self.packed[matrix]
+        return [Tensor.of(x.pointer, x.dtype, shape, (*steps, *x.strides[-2:])) for x in planes]
 
     def _partials(
         self, reduction: Reduction, problem: Problem, schedule: Schedule, width: int

@@ -4,9 +4,12 @@ A reduction's result must be whole before anything reads it, so what depends on 
 is computed again for each pass that needs it, and never stored.
 """
 
+import functools
 from collections.abc import Sequence
+from typing import Any
 
 import attrs
+import numpy as np
 
 from ..lang import TraceError
 from ..lang.dtypes import i64
@@ -74,7 +77,7 @@ def arrange(variants: Sequence[Factors], results: Sequence[Store]) -> list[Step]
             else:
                 formulas = graph.formula(*store.terms), store.monoid, graph.formula(store.place)
                 steps.append(Fold(*formulas, store.shape, store.place.shape))
-        steps += [_pass(factors, stores) for stores in passes.values() for factors in variants]
+        steps += [step for stores in passes.values() for step in _passes(variants, stores)]
         made = {store.makes for store in ready}
         waiting = {store: needed - made for store, needed in waiting.items() if store not in ready}
     return steps
@@ -93,6 +96,19 @@ def _redirected(result: Store, reduction: Derived) -> Symbol | None:
 
     mine, whole = (graph.formula(reshaped(x)).view(tensor.shape) for x in (value, graph.symbol(tensor)))
     return reshaped(result.place) if mine == whole else None
+
+
+def _passes(variants: Sequence[Factors], stores: list[Store]) -> list[Problem]:
+    first, last = variants[0], variants[-1]
+    if not last.is_retry:
+        return [_pass(factors, stores) for factors in variants]
+    graph, shape = first.a.graph, stores[0].shape
+    nodes = graph.nodes_in(*(term for store in stores for term in store.terms))
+    sums = [Symbol(graph, graph.add(node), shape) for node in nodes if node.op == "accumulator"]
+    alarm: Any = np.any(functools.reduce(np.logical_or, map(np.isnan, sums)))
+    (flag,) = graph.derived_in(alarm)
+    watching = [*stores, Store(flag.terms, graph.symbol(flag.tensor), flag.monoid)]
+    return [_pass(first, watching), _pass(attrs.evolve(last, condition=alarm), stores)]
 
 
 def _pass(factors: Factors, stores: list[Store]) -> Problem:
@@ -145,6 +161,7 @@ def _pass(factors: Factors, stores: list[Store]) -> Problem:
         factors.types.accumulator,
         (ranges[0], ranges[1]),
         None if factors.condition is None else graph.formula(factors.condition),
+        factors.is_retry,
         epilogue,
         tuple(Matrix.of(graph.formula(place), shape) for store, place in places if store.monoid is None),
         tuple(

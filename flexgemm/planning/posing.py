@@ -14,12 +14,11 @@ from ..lang import Tensor, dtypes
 from ..lang.dtypes import PARTS, DType, boolean, f32, i64
 from ..lang.functions import promote
 from ..lang.graph import Graph
-from ..lang.reductions import Derived
 from ..lang.symbol import Symbol
 from ..layouts import Dual, Layout
 from ..operators import Operator, Types
 from ..transforms.base import blocks_of, transformed_type
-from .factors import Pattern, product_type, variants
+from .factors import Factors, Pattern, product_type, variants
 from .passes import arrange
 from .problem import Job
 from .results import results
@@ -43,7 +42,9 @@ class Posed:
         return values if self.several else values[0]
 
 
-def pose(spec: Spec, a: Any, b: Any, operands: tuple[Any, ...], out: Any, identity: object, free_slot: int) -> Posed:
+def pose(
+    spec: Spec, a: Any, b: Any, operands: tuple[Any, ...], out: Any, identity: object, free_slot: int, capability: int
+) -> Posed:
     """If there is no `out`, the results' arrays take the slots from `free_slot` on."""
     graph, operator = Graph(), spec.operator
     (a, a_pattern), (b, b_pattern) = _operand(graph, a, "columns_of"), _operand(graph, b, "rows_of")
@@ -65,7 +66,8 @@ def pose(spec: Spec, a: Any, b: Any, operands: tuple[Any, ...], out: Any, identi
 
     names = [f"out[{at}]" if several else "out" for at in range(len(values))]
     found = results(spec, values, len(extras), types.result, out, names, free_slot)
-    steps = arrange(variants(a, b, (a_pattern, b_pattern), batch, operator, identity, types), found.stores)
+    factors = Factors(a, b, batch, operator, identity, types)
+    steps = arrange(variants(factors, (a_pattern, b_pattern), capability), found.stores)
     job = Job((*found.before, *steps, *found.after), graph.workspace_bytes)
     return Posed(job, tuple(found.written), tuple(found.duals), several)
 
@@ -125,8 +127,8 @@ def _transformed(x: Symbol, wide: Symbol, transform: Any, name: str) -> Symbol:
     dtype, order = transformed_type(x.dtype, blocks[0].dtype), [*range(axis), *range(axis + 1, x.ndim), axis]
     planes = []
     for terms in zip(*(block.astype(dtype).transpose(order).parts for block in blocks), strict=True):
-        graph.derived.append(Derived(graph.scratch(terms[0].dtype, [x.shape[at] for at in order]), None, terms))
-        planes.append(graph.symbol(graph.derived[-1].tensor).transpose(np.argsort(order).tolist()))
+        plane = graph.derive(terms[0].dtype, tuple(x.shape[at] for at in order), None, terms)
+        planes.append(plane.transpose(np.argsort(order).tolist()))
     return graph.paired(dtype, *planes) if dtype in PARTS else planes[0]
 
 

@@ -67,6 +67,7 @@ class Problem:
     accumulator: DType
     k_ranges: tuple[Formula | None, Formula | None]  # see `Skipping`
     condition: Formula | None
+    is_retry: bool
     epilogue: Formula
     results: tuple[Matrix, ...]  # each is the formula that would read a result back, and so gives its addresses
     reductions: tuple[Reduction, ...]
