@@ -15,6 +15,10 @@ if "FLEXGEMM_CACHE_DIR" not in os.environ:
     os.environ["FLEXGEMM_CACHE_DIR"] = _cache.name
 
 
+def pytest_addoption(parser):
+    parser.addoption("--whole-matrix", action="store_true", help="run all of test_gemmkernels.py, not a sample")
+
+
 def pytest_runtest_setup(item):
     device = device_for_host_arrays()
     if item.get_closest_marker("gpu") and device.in_host_memory:

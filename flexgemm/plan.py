@@ -114,7 +114,10 @@ class Plan:
             lines += [
                 ("problem", f"M = {m}, N = {n}, K = {problem.k}" + f", in a batch of {tuple(batch)}" * bool(batch)),
                 ("types", f"{planes}, summed in {problem.accumulator}, stored as {results}"),
-                ("schedule", ", ".join(f"{key}={value!r}" for key, value in attrs.asdict(one.schedule).items())),
+                (
+                    "schedule",
+                    ", ".join(f"{key}={value!r}" for key, value in attrs.asdict(one.schedule, recurse=False).items()),
+                ),
                 *((f"route of {name}", route) for name, route in one.routes.items()),
             ]
         for kernel in self.kernels:

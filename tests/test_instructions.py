@@ -238,7 +238,7 @@ def warp_product(dtype):
     exercise(mma, 1, [a, b, c], np.float32(exact(a, b.T) + c), dtype)
 
 
-def warpgroup_product(dtype, n, k, a_inner, b_inner):
+def warpgroup_product(dtype, n, k, a_inner, b_inner, sign=1, in_registers=False):
     def warpgroup_mma(a, b, out):
         lang.configure(threads=384)
         tiles = new_tile(dtype, (64, k), a_inner), new_tile(dtype, (n, k), b_inner)
@@ -249,6 +249,8 @@ def warpgroup_product(dtype, n, k, a_inner, b_inner):
         with lang.otherwise():
             threads.set_registers("inc", 232)()
             d = lang.variable(7.0, shape=(n // 2,))
+            rows, steps = lang.warp_index() * 16, arange(0, k, 16)
+            held = matrix.load_matrices(4, not a_inner)(tiles[0].matrix_rows(rows, steps)) if in_registers else None
             wgmma.wgmma_fence()
             for step in range(0, k, 16):
                 descriptors = [
@@ -257,7 +259,8 @@ def warpgroup_product(dtype, n, k, a_inner, b_inner):
                     )
                     for t in tiles
                 ]
-                wgmma.wgmma(dtype, n, bool(a_inner), bool(b_inner))(d, *descriptors, step > 0)
+                multiply = wgmma.wgmma(dtype, n, None if in_registers else bool(a_inner), bool(b_inner), sign)
+                multiply(d, held[step // 16] if in_registers else descriptors[0], descriptors[1], step > 0)
             wgmma.products.commit()
             wgmma.products.wait()
             d = wgmma.collect(d)
@@ -265,7 +268,9 @@ def warpgroup_product(dtype, n, k, a_inner, b_inner):
             out[lang.thread_index() // 32 * 16 + lane // 4 + r // 2 % 2 * 8, r // 4 * 8 + lane % 4 * 2 + r % 2] = d
 
     a, b = small(RNG, (64, k), dtype), small(RNG, (n, k), dtype)
-    exercise(warpgroup_mma, 1, [a, b], np.float32(exact(a, b.T)), dtype, n, k, a_inner, b_inner)
+    exercise(
+        warpgroup_mma, 1, [a, b], np.float32(sign * exact(a, b.T)), dtype, n, k, a_inner, b_inner, sign, in_registers
+    )
 
 
 for dtype in (np.dtype("f2"), bf16, e4m3, e5m2):
@@ -288,6 +293,8 @@ for (dtype, n, k), *inners in itertools.product(
     [(bf16, 16, 16), (np.dtype("f2"), 96, 32), (bf16, 128, 128)], (0, 1), (0, 1)
 ):
     warpgroup_product(dtype, n, k, *inners)
+for inner, options in itertools.product((0, 1), [(-1, False), (1, True), (-1, True)]):
+    warpgroup_product(bf16, 64, 64, inner, inner, *options)
 
 
 @pytest.mark.parametrize("name", EXERCISES)

@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 
 import flexgemm as fg
+from flexgemm.layouts import Padded, Swizzled, Triangular
 from flexgemm.planning.choosing import SHAPES
 
 from .support import Placed, assert_same, bf16, checked_product, exact, small
+from .test_compile import assert_clean
 
 ORDERS = ["".join(pair) for pair in itertools.product("CF", repeat=2)]
 
@@ -123,6 +125,69 @@ def test_batches_broadcast(core, k, rng):
     checked_product(a, b, schedule=fg.Schedule(core=core))
 
 
+@pytest.mark.parametrize(
+    ("core", "shared"),
+    [
+        *(hopper_if("wgmma", Swizzled(width)) for width in (32, 64)),
+        *itertools.product(["mma", "scalar"], [Swizzled(32), Padded(0), Padded(), Padded(48)]),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("orders", ["CF", "FC"])
+def test_layouts_of_shared_memory(core, shared, orders, rng):
+    a, b = operands(rng, 72, 136, 88, "f2", orders)
+    plan = checked_product(a, b, schedule=fg.Schedule(core=core, shared=shared, tile=(64, 64, 64)))
+    assert plan.source != fg.Gemm(schedule=attrs.evolve(plan.schedule, shared=Swizzled())).plan(a, b).source
+
+
+@attrs.frozen
+class Rescaled(fg.Transform):
+    """It has a parameter, sees coordinates, and makes an infinity of padding."""
+
+    scales: fg.Array
+
+    def __call__(self, x):
+        i, k = fg.indices(x)[-2:]
+        return np.where(k < len(self.scales), x * self.scales + (i > k), np.inf).astype("f2")
+
+
+@pytest.mark.parametrize("core", CORES)
+@pytest.mark.parametrize("dtype", ["f2", "i1", "f4"])
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("k", [80, 128])
+def test_a_transform_in_registers(core, dtype, order, k, rng):
+    x, b = small(rng, (144, k), dtype, order), small(rng, (2, k, 24))
+    operator = fg.operators.Product() if dtype != "f4" else Halved()
+    spec = fg.Gemm(transform_a=Rescaled(small(rng, k)), operator=operator, schedule=fg.Schedule(core=core, inline=True))
+    assert_same(spec(x, b), spec.reference(x, b))
+    assert len(spec.plan(x, b).kernels) == 1 and "in registers" in spec.plan(x, b).explain()
+
+
+@attrs.frozen
+class Halved(fg.operators.Product):
+    def planes(self, x, types):
+        return {"value": x.astype("f2")}
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(("warps", "pingpong", "cluster"), [((8, 1), False, (1, 2)), ((4, 1), True, (2, 1))], ids=str)
+def test_registers_serve_either_operand_and_any_tile(warps, pingpong, cluster, rng):
+    a, b = small(rng, (2, 264, 264))
+    schedule = fg.Schedule(inline=True, tile=(128, 64, 64), warps=warps, pingpong=pingpong, cluster=cluster)
+    plan = checked_product(a, b, transform_b=np.abs, schedule=schedule)
+    assert plan.schedule.swap and len(plan.kernels) == 1
+    assert_same(fg.matmul(Triangular(a), b, schedule=schedule), exact(np.tril(a), b))
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
+@pytest.mark.parametrize("k", [4096, 4000])
+def test_the_register_route_does_not_spill(arch, k):
+    a, c = np.zeros((4096, k), bf16), np.zeros((4096, 4096), bf16)
+    spec = fg.Gemm(transform_a=lambda x: np.maximum(x, 0), epilogue=np.add, schedule=fg.Schedule(inline=True))
+    assert_clean(spec.plan(a, a.T, c, arch=arch))
+    assert_clean(fg.Gemm(schedule=spec.schedule).plan(Triangular(a), a.T, arch=arch))
+
+
 def test_a_plan_runs_with_its_schedule_and_explains_itself(rng):
     a, b = operands(rng, 70, 50, 33)
     plan = fg.Gemm(schedule=fg.Schedule(pack=True, swap=True)).plan(a, b)
@@ -147,6 +212,7 @@ def test_new_sizes_compile_nothing(rng):
         ({"core": "mma", "cluster": (2, 1)}, "need the specialised loop"),
         ({"core": "wgmma", "loop": "multistage"}, "needs the specialised loop"),
         ({"core": "mma", "tile": (256, 256, 32), "warps": (2, 2)}, "registers"),
+        ({"loop": "specialised", "shared": Padded()}, "cannot pad rows|needs sm_90a"),
         ({"tile": (64, 64)}, "3 positive ints"),
         ({"core": "fast"}, "wgmma"),
     ],

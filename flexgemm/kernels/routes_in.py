@@ -139,4 +139,28 @@ class Gathered:
             tile[i, j] = np.where(inside, values, np.zeros((), values.dtype))
 
 
-RouteIn = TmaIn | AsyncIn | Gathered
+@attrs.frozen
+class Inlined:
+    """Another route brings the array that the plane is a function of. Whatever reads the tile computes the plane."""
+
+    route: TmaIn | AsyncIn
+    formula: Formula  # with that array's element as its accumulator
+    depth: Any  # K, or None if no tile overhangs it
+
+    @property
+    def layout(self) -> TileLayout:
+        return self.route.layout
+
+    def prefetch(self) -> None:
+        assert isinstance(self.route, TmaIn)
+        self.route.prefetch()
+
+    def load(self, *arguments: Any) -> None:
+        self.route.load(*arguments)
+
+    def plane(self, problem: tuple[Any, ...], row: Any, k: Any, stored: Value, i: Any, j: Any) -> Any:
+        (values,) = self.formula((*problem, row + i, k + j), [stored])
+        return values if self.depth is None else np.where(k + j < self.depth, values, np.zeros((), values.dtype))
+
+
+RouteIn = TmaIn | AsyncIn | Gathered | Inlined

@@ -6,6 +6,8 @@ from typing import Any
 import attrs
 from attrs.validators import in_, instance_of, optional
 
+from ..lang import Padded, Swizzled
+
 LOOPS = ("specialised", "multistage")
 CORES = ("wgmma", "mma", "scalar")
 
@@ -45,6 +47,8 @@ class Schedule:
     band:     rows of tiles that are walked together, column by column, for the sake of the L2 cache.
     swap:     compute B.T @ A.T and store it transposed. The other fields then describe that product.
     pack:     copy an operand that cannot be loaded directly to a workspace first; otherwise gather it in the loop.
+    inline:   compute the left operand's transform in registers, on its way from shared memory, if that can be done.
+    shared:   how tiles lie in shared memory: `fg.layouts.Swizzled()` or, in the multistage loop, `Padded()`.
     """
 
     loop: str = _choice(in_(LOOPS))
@@ -57,6 +61,8 @@ class Schedule:
     band: int = _positive("band", None)
     swap: bool = _choice(instance_of(bool))
     pack: bool = _choice(instance_of(bool))
+    inline: bool = _choice(instance_of(bool))
+    shared: Swizzled | Padded = _choice(instance_of((Swizzled, Padded)))  # noqa: RUF009
 
     @property
     def team_warps(self) -> int:

@@ -1,5 +1,6 @@
 """The stages in shared memory, and the operands that fill them."""
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -13,6 +14,7 @@ from ..lang.shared import TILE_ALIGNMENT
 from ..operators import Core, Operator, Stage
 from ..operators.cores import CORES
 from .order import Work
+from .routes_in import Inlined
 from .schedule import Schedule
 
 
@@ -65,7 +67,10 @@ class Stages:
 
     def stage(self, slot: Any, work: Work, k: Value, release: Callable[[], None] = lambda: None) -> Stage:
         """A filled slot, as the operator sees it."""
-        tiles, schedule = iter(self._tiles(slot)), self.recipe.schedule
+        (first, *others), schedule = self._tiles(slot), self.recipe.schedule
+        if isinstance(route := self.routes[0], Inlined):
+            first = attrs.evolve(first, function=functools.partial(route.plane, work.problem, work.origin[0], k))
+        tiles = iter((first, *others))
         factors = zip((self.left, self.right), self.scalars, strict=True)
         left, right = ({name: next(tiles) for name in factor.planes} | scalars for factor, scalars in factors)
         a, b = (right, left) if schedule.swap else (left, right)

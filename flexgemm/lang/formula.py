@@ -162,7 +162,8 @@ class Formula:
         value: Any
         nodes = [node._replace(args=()) if node.op == "accumulator" else node for node in self.nodes]
         # What ends in 16 bits or fewer cannot show an error in the last bits of a float32.
-        approximate = bool(accumulators) and all(dtype in NARROW_FLOATS for dtype in self.dtypes)
+        is_epilogue = any(node.op == "accumulator" and node.args for node in self.nodes)
+        approximate = is_epilogue and all(dtype in NARROW_FLOATS for dtype in self.dtypes)
         for number in needed(nodes, roots):
             op, dtype, args, detail = node = nodes[number]
             operands = [values[arg] for arg in args]

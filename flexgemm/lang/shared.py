@@ -1,15 +1,16 @@
-"""Shared memory, and swizzled tiles in it."""
+"""Shared memory, and tiles in it."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import attrs
 import numpy as np
 
 from . import builder
-from .dtypes import DType
+from .dtypes import DType, i32
 from .isa import memory
 from .isa.threads import lane_index
-from .value import Value
+from .value import Value, arange, as_value
 
 TILE_ALIGNMENT = 1024  # one period of the widest swizzle
 
@@ -32,23 +33,53 @@ def allocate(size: int, alignment: int = TILE_ALIGNMENT, *, name: str = "shared"
 
 
 @attrs.frozen
+class Swizzled:
+    """Rows are cut into panels at most `width` bytes wide, in which each row's 16-byte chunks are shuffled.
+
+    It is what TMA writes and wgmma reads. At the full width it has no bank conflicts, and TMA runs at its full rate.
+    """
+
+    width: int = attrs.field(default=128, validator=attrs.validators.in_((32, 64, 128)))
+    padding: ClassVar[int] = 0
+
+    def panel_width(self, row_bytes: int) -> int:
+        """As wide as can be, even if that pads the last panel."""
+        return next((width for width in (16, 32, 64) if row_bytes <= width < self.width), self.width)
+
+    def moved(self, byte: Any, row: Any, width: int) -> Any:
+        """`copies.swizzle`, arranged so that constant steps of 8 rows fold away."""
+        return byte ^ row % 8 // (128 // width) * 16 if width > 16 else byte
+
+
+@attrs.frozen
+class Padded:
+    """Whole rows, one after another, with `padding` unused bytes after each to move the next to other banks."""
+
+    padding: int = attrs.field(default=16, validator=attrs.validators.in_(range(0, 129, 16)))
+
+    def panel_width(self, row_bytes: int) -> int:
+        return row_bytes
+
+    def moved(self, byte: Any, row: Any, width: int) -> Any:
+        return byte
+
+
+@attrs.frozen
 class TileLayout:
-    """A matrix in shared memory, in the form that TMA writes and wgmma reads, and free of bank conflicts for the rest.
+    """A matrix in shared memory. Axis `inner` is contiguous, and is cut into panels, which lie one after another:
 
-    Axis `inner` is contiguous. It is cut into panels `width` bytes wide, which lie one after another, each swizzled:
-
-        panel 0: | row 0 | row 1 | ... |   panel 1: | row 0 | row 1 | ... |
+    panel 0: | row 0 | row 1 | ... |   panel 1: | row 0 | row 1 | ... |
     """
 
     dtype: DType
     shape: tuple[int, int]
     inner: int
+    form: Swizzled | Padded = Swizzled()
 
     @property
     def width(self) -> int:
-        """As wide as can be, even if that pads the last panel: TMA moves narrow rows at half the rate."""
-        size = self.shape[self.inner] * self.dtype.itemsize
-        return next((width for width in (16, 32, 64) if size <= width), 128)
+        """Of a panel, in bytes."""
+        return self.form.panel_width(self.shape[self.inner] * self.dtype.itemsize)
 
     @property
     def panel_shape(self) -> tuple[int, int]:
@@ -61,7 +92,7 @@ class TileLayout:
 
     @property
     def panel_bytes(self) -> int:
-        return self.width * self.panel_shape[1]
+        return (self.width + self.form.padding) * self.panel_shape[1]
 
     @property
     def bytes(self) -> int:
@@ -76,9 +107,8 @@ class TileLayout:
         inner, outer = self.ordered(i, j)
         byte = inner * self.dtype.itemsize
         within = byte % self.width if self.panels > 1 else byte
-        if swizzled and self.width > 16:  # `copies.swizzle`, arranged so that constant steps of 8 rows fold away
-            within = within ^ outer % 8 // (128 // self.width) * 16
-        offset = outer * self.width + within
+        within = self.form.moved(within, outer, self.width) if swizzled else within
+        offset = outer * (self.width + self.form.padding) + within
         return offset + byte // self.width * self.panel_bytes if self.panels > 1 else offset
 
 
@@ -87,6 +117,7 @@ class Tile:
     layout: TileLayout
     address: Value
     negated: bool = False  # `-tile` changes nothing in memory: whatever reads it flips the signs
+    function: Callable[[Value, Any, Any], Value] | None = None  # likewise: of what is stored, and its row and column
 
     def __neg__(self) -> "Tile":
         return attrs.evolve(self, negated=not self.negated)
@@ -102,6 +133,9 @@ class Tile:
     def read(self, i: Any, j: Any, count: int = 1) -> Value:
         """`count` elements along the inner axis from each (i, j), on a new last axis."""
         values = memory.load("shared", self.at(i, j), self.dtype, count)
+        if self.function is not None:
+            inner, outer = (as_value(x, i32)[..., None] for x in self.layout.ordered(i, j))
+            values = self.function(values, *self.layout.ordered(inner + arange(count), outer))
         return -values if self.negated else values
 
     def write(self, i: Any, j: Any, values: Value) -> None:

@@ -1,5 +1,6 @@
 """Layouts say where an element lives. A plain array is the strided layout, and needs no wrapping."""
 
+from ..lang import Padded, Swizzled
 from ..plugins import finder
 from .base import Layout
 from .pairs import Dual, Interleaved, Planar
@@ -13,8 +14,10 @@ __all__ = [
     "Gather",
     "Interleaved",
     "Layout",
+    "Padded",
     "Planar",
     "Scatter",
+    "Swizzled",
     "Symmetric",
     "Transposed",
     "Triangular",

@@ -71,6 +71,10 @@ class Triangular(_Band):
     def widths(self) -> tuple[int, int]:
         return (2**31, 0) if self.lower else (0, 2**31)
 
+    def stored(self, *index: Any) -> Any:
+        *_, i, j = index
+        return j <= i if self.lower else j >= i
+
     def element(self, *index: Any) -> Any:
         return self.matrix[index]
 

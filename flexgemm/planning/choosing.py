@@ -9,6 +9,7 @@ import attrs
 from ..backends import Target
 from ..kernels.order import band_axis
 from ..kernels.schedule import Schedule
+from ..lang import Swizzled
 from . import cost
 from .legality import most_stages, objections
 from .problem import Problem
@@ -55,7 +56,7 @@ def candidates(cores: tuple[str, ...], itemsize: int, wanted: Schedule) -> tuple
             m, n, down, across, pingpong = shape
             schedule = Schedule(
                 loop=loop, core=core, tile=(m, n, depth), warps=(down, across), cluster=cluster, pingpong=pingpong,
-                swap=swap, pack=pack,
+                swap=swap, pack=pack, inline=False, shared=Swizzled(),
             )  # fmt: skip
             schedule = attrs.evolve(schedule, **given)
             if wanted.tile and not wanted.warps:

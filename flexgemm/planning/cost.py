@@ -14,6 +14,7 @@ from ..lang import Tensor, ceil_div, round_up
 from ..lang.dtypes import boolean
 from .legality import accumulator_registers, register_limit
 from .problem import Matrix, Problem
+from .routing import inlined
 
 LINE = 128  # bytes; loads are counted in lines
 TERM = {"wgmma": 3.46e-7, "mma": 6e-7, "scalar": 5.5e-6}  # one multiply-add on one SM, with the whole GPU under load
@@ -69,7 +70,7 @@ class Model:
         crowded = problem.accumulator.itemsize == 8 or (
             problem.operator.accumulators > 1 and problem.epilogue.weight > HEAVY
         )
-        return 140 if schedule.core == "scalar" and crowded else 40 if self.is_plain else 80
+        return 140 if schedule.core == "scalar" and crowded else 40 if self.is_plain and not schedule.inline else 80
 
     def time(self, schedule: Schedule) -> float:
         problem, (rows, columns, depth), (down, across) = self.problem, schedule.tile, schedule.cluster
@@ -80,7 +81,10 @@ class Model:
 
         lines = port = shared = before = gather = 0.0
         for side, matrix in enumerate(sides):
-            extent, alignment = schedule.tile[side], self.alignment[matrix]
+            extent, alignment = (
+                schedule.tile[side],
+                LINE if inlined(problem, schedule, side) else self.alignment[matrix],
+            )
             if alignment < (16 if schedule.loop == "specialised" else 4) and schedule.pack:
                 before, alignment = (before or PACK_LAUNCH) + 2 * self.memory[matrix], LINE
             elif alignment < 4:
@@ -99,6 +103,8 @@ class Model:
         step *= 1 - IDLE_SPEEDUP * max(0, 1 - tiles / self.target.sms)
         main = ceil_div(problem.k, depth) * (step + gather)
         epilogue = rows * columns * problem.operator.accumulators * self.epilogue[schedule.swap]
+        if schedule.pingpong and schedule.inline:  # no other warpgroup multiplies while one fills its registers
+            main *= 1.5
         if schedule.pingpong:  # half as many warps run each epilogue, but under the other team's products
             running = main + 1.5 * epilogue + (waves - 1) * max(main, epilogue)
         else:

@@ -8,9 +8,10 @@ from ..kernels.schedule import Schedule
 from ..kernels.specialised import REGISTER_FILE, registers
 from ..kernels.stages import stage_bytes
 from ..kernels.writer import HEAVY, Output
+from ..lang import Swizzled
 from ..lang.isa.threads import WARP
 from .problem import Problem
-from .routing import output, tile_layouts
+from .routing import inlined, output, tile_layouts
 
 SPARE_REGISTERS = 32  # a thread needs at least these beside its accumulators
 
@@ -39,6 +40,7 @@ def spare_registers(problem: Problem, schedule: Schedule, results: Output) -> in
         return 0
     predicated = any(isinstance(route, PredicatedOut) for route in results.routes)
     working = 80 if predicated else 24 if schedule.pingpong else 48
+    working += 48 if inlined(problem, schedule, 0) else 0
     return max(0, register_limit(schedule) - accumulator_registers(problem, schedule) - working)
 
 
@@ -68,6 +70,8 @@ def _specialised_objections(problem: Problem, schedule: Schedule, target: Target
         yield f"the specialised loop needs sm_90a, not {target.arch}"
     if schedule.team_warps % 4:
         yield f"the specialised loop needs whole warpgroups, not {schedule.team_warps} warps"
+    if not isinstance(schedule.shared, Swizzled):
+        yield "the specialised loop loads by TMA, which cannot pad rows; use loop='multistage'"
     if not schedule.pack:
         yield "the specialised loop loads by TMA alone, so it needs pack=True"
     if schedule.cluster_blocks not in (1, 2):

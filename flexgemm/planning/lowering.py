@@ -11,7 +11,7 @@ from ..kernels.folding import Folding, fold
 from ..kernels.multistage import multistage
 from ..kernels.order import Banded, Conditional, Skipping
 from ..kernels.packing import Packing, pack
-from ..kernels.routes_in import AsyncIn, Gathered, TmaIn
+from ..kernels.routes_in import AsyncIn, Gathered, Inlined, TmaIn
 from ..kernels.routes_out import Partials, PredicatedOut, TmaOut
 from ..kernels.scattering import THREADS, WAYS, Combining, combine, merge
 from ..kernels.schedule import Schedule
@@ -27,13 +27,14 @@ from ..memo import memoised
 from .choosing import choose
 from .legality import spare_registers
 from .problem import Fold, Job, Matrix, Problem, Reduction, Sort
-from .routing import direct_route, output, tile_layouts
+from .routing import direct_route, inlined, output, tile_layouts
 
 MAX_COUNT = 2**30  # of the tiles, vectors or terms that one kernel counts through
 _ROUTE_NAMES = {
     TmaIn: "TMA",
     AsyncIn: "cp.async",
     Gathered: "gathered",
+    Inlined: "loaded directly, then computed in registers",
     TmaOut: "TMA",
     PredicatedOut: "predicated stores",
 }
@@ -138,6 +139,9 @@ class _Lowering:
             return [direct_route(view, layout, schedule, side) for view, layout in zip(views, layouts, strict=True)]
 
         routes = direct(matrix.views)
+        if source := inlined(problem, schedule, side):
+            (route,), depth = direct(source[:1]), Size(problem.k) if problem.k % schedule.tile[2] else None
+            routes = [Inlined(route, source[1], depth)]
         if packed := not all(routes) and schedule.pack:
             if (key := (matrix, problem.condition)) not in self.packed:
                 self.packed[key] = self._pack(matrix, packings)

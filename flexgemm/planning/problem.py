@@ -1,10 +1,12 @@
 """A call as planning sees it: steps of shapes, types and formulas, with none of the user's objects but the operator."""
 
+import functools
 import math
 from typing import Any
 
 import attrs
 
+from ..kernels.routes_in import Boxes
 from ..kernels.scattering import Combining
 from ..lang import Tensor, round_up
 from ..lang.dtypes import HALVES, DType, f32
@@ -34,6 +36,16 @@ class Matrix:
     @property
     def dtypes(self) -> tuple[DType, ...]:
         return self.formula.dtypes
+
+    @functools.cached_property
+    def source(self) -> tuple[Tensor, Formula] | None:
+        """If it is one plane, computed from a matrix that TMA can load: that, and the plane as a function of it."""
+        reads = [number for number, node in enumerate(self.formula.nodes) if node.op == "read"]
+        for number in reads if self.views == (None,) else ():
+            view = attrs.evolve(self.formula, outputs=(number,)).view(self.shape)
+            if view is not None and view.size and Boxes.of(view, self.inner, (1, 1)):
+                return view, self.formula.given([number], 0)
+        return None
 
     @property
     def distinct_shape(self) -> tuple[int, ...]:

@@ -8,14 +8,22 @@ from ..kernels.routes_out import PredicatedOut, TmaOut
 from ..kernels.schedule import Schedule
 from ..kernels.writer import HEAVY, Output
 from ..lang import Tensor, TileLayout
+from ..lang.formula import Formula
 from ..lang.fragment import STRIP
 from .problem import Matrix, Problem
+
+
+def inlined(problem: Problem, schedule: Schedule, side: int) -> tuple[Tensor, Formula] | None:
+    """The array that a side is computed from in registers, and how; None if it takes another route."""
+    return problem.sides(schedule.swap)[0].source if schedule.inline and side == 0 else None
 
 
 def tile_layouts(problem: Problem, schedule: Schedule, side: int) -> list[TileLayout]:
     """Tiles keep their operand's contiguous axis, so nothing is ever transposed on its way in."""
     matrix = problem.sides(schedule.swap)[side]
-    return [TileLayout(dtype, (schedule.tile[side], schedule.tile[2]), matrix.inner) for dtype in matrix.dtypes]
+    source = inlined(problem, schedule, side)
+    dtypes = matrix.dtypes if source is None else (source[0].dtype,)
+    return [TileLayout(x, (schedule.tile[side], schedule.tile[2]), matrix.inner, schedule.shared) for x in dtypes]
 
 
 def direct_route(view: Tensor | None, layout: TileLayout, schedule: Schedule, side: int) -> RouteIn | None:

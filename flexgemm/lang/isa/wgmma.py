@@ -1,16 +1,16 @@
-"""A warpgroup's asynchronous matrix product (sm_90a), with both factors in shared memory."""
+"""A warpgroup's asynchronous matrix product (sm_90a). It reads shared memory itself."""
 
 import functools
 from typing import Any
 
 import numpy as np
 
-from ..dtypes import DType, boolean, f32, u64
-from ..instruction import Issuer, Threads, in_place, instruction, out
+from ..dtypes import DType, boolean, f32, u32, u64
+from ..instruction import Issuer, Threads, in_place, instruction, out, vector
 from ..value import Value
 from .convert import PTX_NAMES
 from .copies import Queue, swizzle
-from .matrix import scatter_accumulator
+from .matrix import gather_matrices, scatter_accumulator
 
 SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
 
@@ -55,21 +55,29 @@ def _read(threads: Threads, descriptors: np.ndarray, rows: int, dtype: DType, k_
     return matrix if k_major else matrix.T
 
 
+def _held(words: np.ndarray, dtype: DType) -> np.ndarray:
+    """The 64 x 16 matrix in a warpgroup's registers. Each warp holds 16 rows, as it would for `mma`."""
+    return gather_matrices(words, dtype).astype(f32).reshape(4, 2, 16, 8).transpose(0, 2, 1, 3).reshape(64, 16)
+
+
 @functools.cache
-def wgmma(dtype: DType, n: int, a_k_major: bool, b_k_major: bool, sign: int = 1) -> Issuer:
-    """d (64 x n, float32) = sign * a (64 x 16) @ b (n x 16).T, plus d if `keep`. Warp w holds the rows from 16w."""
+def wgmma(dtype: DType, n: int, a_k_major: bool | None, b_k_major: bool, sign: int = 1) -> Issuer:
+    """d (64 x n, float32) = sign * a (64 x 16) @ b (n x 16).T, plus d if `keep`. Warp w holds the rows from 16w.
+
+    `b` is a descriptor. So is `a`, unless `a_k_major` is None: then it is four registers.
+    """
     name = PTX_NAMES[dtype]
-    ptx = (
-        f"wgmma.mma_async.sync.aligned.m64n{n}k16.f32.{name}.{name} "
-        f"$d, $a, $b, $keep, {sign}, 1, {int(not a_k_major)}, {int(not b_k_major)};"
-    )
-    ports: dict[str, Any] = {"d": in_place(f32, n // 2), "a": u64, "b": u64, "keep": boolean}
+    transposes = ", ".join(str(int(not major)) for major in (a_k_major, b_k_major) if major is not None)
+    ptx = f"wgmma.mma_async.sync.aligned.m64n{n}k16.f32.{name}.{name} $d, $a, $b, $keep, {sign}, 1, {transposes};"
+    left = vector(u32, 4) if a_k_major is None else u64
+    ports: dict[str, Any] = {"d": in_place(f32, n // 2), "a": left, "b": u64, "keep": boolean}
 
     @instruction(ptx, ports, name=f"wgmma_m64n{n}k16_{name}{'_minus' * (sign < 0)}", scope=128, queue="wgmma")
     def meaning(threads: Threads, d: np.ndarray, a: np.ndarray, b: np.ndarray, keep: np.ndarray) -> Any:
         total = np.where(keep[..., None, :], d, 0)
-        for at in np.ndindex(a.shape[:-1]):
-            product = _read(threads, a[at], 64, dtype, a_k_major) @ _read(threads, b[at], n, dtype, b_k_major).T
+        for at in np.ndindex(b.shape[:-1]):
+            rows = _held(a[at], dtype) if a_k_major is None else _read(threads, a[at], 64, dtype, a_k_major)
+            product = rows @ _read(threads, b[at], n, dtype, b_k_major).T
             total[at] += sign * scatter_accumulator(product.reshape(4, 16, n))
         return total
 

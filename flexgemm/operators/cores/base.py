@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ...lang import Tile, TileLayout, Value, variable
-from ...lang.dtypes import DType
+from ...lang import Tile, TileLayout, Value, arange, as_value, lane_index, variable
+from ...lang.dtypes import DType, i32, u32
 from ...lang.fragment import TENSOR_CORE, Placement
+from ...lang.isa.matrix import load_matrices
 from ..base import Accumulator
 
 
@@ -44,6 +45,27 @@ class WarpGrid:
 
     def settle(self, pending: int = 0) -> None:
         pass
+
+
+def blocks(tile: Tile, rows: Any, k: Any, *, down: bool = True) -> Value:
+    """The 16 x 16 blocks at (rows, k), as the tensor cores take them: four registers each. See `isa.matrix`."""
+    if tile.function is not None:
+        return _computed_blocks(tile, rows, k)
+    words: Value = load_matrices(4, transpose=not tile.layout.inner)(tile.matrix_rows(rows, k, down=down))
+    return words ^ 0x80008000 if tile.negated else words
+
+
+def _computed_blocks(tile: Tile, rows: Any, k: Any) -> Value:
+    assert tile.function is not None
+    lane, word = lane_index(), arange(4)[:, None]
+    i = as_value(rows, i32)[..., None, None] + (lane // 4 + word % 2 * 8)
+    j = as_value(k, i32)[..., None, None] + (lane % 4 * 2 + (word // 2 * 8 + arange(2)))
+    if tile.dtype.itemsize == 2:
+        values = tile.function(blocks(Tile(tile.layout, tile.address), rows, k)[..., None].view(tile.dtype), i, j)
+        values = -values if tile.negated else values
+    else:
+        values = tile.read(i[..., 0], j[..., 0], 2) if tile.layout.inner else tile[i, j]
+    return values.view(u32)[..., 0]
 
 
 class Registers:

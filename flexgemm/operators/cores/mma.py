@@ -1,8 +1,8 @@
 """Tensor cores a warp at a time (sm_80): `ldmatrix`, then `mma.sync`."""
 
 from ...lang import Tile, Value, arange
-from ...lang.isa.matrix import load_matrices, mma
-from .base import WarpGrid
+from ...lang.isa.matrix import mma
+from .base import WarpGrid, blocks
 
 
 class MmaCore(WarpGrid):
@@ -11,10 +11,8 @@ class MmaCore(WarpGrid):
         sums = total.reshape(rows, 2, columns, 2, 2).transpose(0, 2, 3, 1, 4).reshape(rows, columns, 2, 4)
         for k in range(0, self.depth, 16):
             a, b = (self._blocks(tile, side, k) for side, tile in enumerate((left, right)))
-            mma(left.dtype)(sums, a[:, None, None], b.reshape(columns, 2, 2))  # a block of b is two instructions'
+            mma(right.dtype)(sums, a[:, None, None], b.reshape(columns, 2, 2))  # a block of b is two instructions'
 
     def _blocks(self, tile: Tile, side: int, k: int) -> Value:
         rows = self.origin[side] + arange(0, self.shape[side], 16)
-        blocks: Value = load_matrices(4, transpose=not tile.layout.inner)(tile.matrix_rows(rows, k, down=side == 0))
-        blocks = blocks ^ 0x80008000 if tile.negated else blocks
-        return blocks.named("ab"[side])
+        return blocks(tile, rows, k, down=side == 0).named("ab"[side])

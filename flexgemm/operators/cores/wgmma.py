@@ -1,11 +1,13 @@
 """Tensor cores a warpgroup at a time (sm_90a). They read shared memory themselves, and run while the threads go on."""
 
+import attrs
+
 from ...lang import Tile, Value, arange, variable
 from ...lang.fragment import TENSOR_CORE, Placement
 from ...lang.isa.wgmma import collect, descriptor, products, wgmma, wgmma_fence
 from ...lang.value import apply
 from ..base import Accumulator
-from .base import WarpGrid
+from .base import WarpGrid, blocks
 
 ROWS = 64  # of one instruction, 16 to each warp
 
@@ -53,14 +55,21 @@ class AsyncRegisters:
     def add_product(self, a: Tile, b: Tile) -> None:
         core = self.core
         left, right = core.sides(a, b)
-        sign = -1 if a.negated != b.negated else 1
-        multiply = wgmma(left.dtype, core.shape[1], bool(left.layout.inner), bool(right.layout.inner), sign)
-        lefts, rights = core.descriptors(left, 0), core.descriptors(right, 1)
+        in_registers, sign = left.function is not None, -1 if a.negated != b.negated else 1
+        if in_registers:
+            rows = core.placement.origin[0] + arange(0, 4 * core.shape[0], ROWS)
+            lefts = blocks(attrs.evolve(left, negated=False), rows, arange(0, core.depth, 16)[:, None]).named("a")
+        else:
+            lefts = core.descriptors(left, 0)
+        rights, a_k_major = core.descriptors(right, 1), None if in_registers else bool(left.layout.inner)
+        multiply = wgmma(right.dtype, core.shape[1], a_k_major, bool(right.layout.inner), sign)
         wgmma_fence()
         for step in range(core.depth // 16):
             multiply(self.registers, lefts[step], rights[step], True if step else self.keep)
         self.keep[...] = True
         core.busy = core.uncommitted = True
+        if in_registers:  # they are in use until then. Meanwhile the tensor cores have the other warpgroup's work
+            core.settle()
 
     def read(self) -> Value:
         self.core.settle()
