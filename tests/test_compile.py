@@ -14,7 +14,7 @@ from flexgemm.planning.choosing import SHAPES
 from .support import bf16, e4m3
 
 ARCHES = ["sm_80", "sm_89", "sm_90a", "sm_120"]
-TYPES = {"wgmma": ["f2", bf16], "mma": ["f2", bf16], "scalar": ["f4", "f8", "i1", "i4", "i8"]}
+TYPES = {"wgmma": ["f2", bf16], "mma": ["f2", bf16], "dmma": ["f8"], "scalar": ["f4", "f8", "i1", "i4", "i8"]}
 ORDERS = list(itertools.product("CF", repeat=2))
 
 
@@ -33,7 +33,7 @@ def stock():
     turn = itertools.count()
     for core, shapes in SHAPES.items():
         for shape, arch, dtype in itertools.product(shapes, ["sm_90a"] if core == "wgmma" else ARCHES, TYPES[core]):
-            if np.dtype(dtype).itemsize < 8 or shape[0] * shape[1] < 128 * 128:
+            if core != "scalar" or np.dtype(dtype).itemsize < 8 or shape[0] * shape[1] < 128 * 128:
                 yield pytest.param(core, shape, arch, dtype, next(turn), id=f"{core}-{shape}-{arch}-{dtype}")
 
 

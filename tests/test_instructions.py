@@ -238,6 +238,18 @@ def warp_product(dtype):
     exercise(mma, 1, [a, b, c], np.float32(exact(a, b.T) + c), dtype)
 
 
+def double_product(hopper):
+    def double_mma(a, b, out):
+        lane, r = lang.lane_index(), arange(4)
+        row, column = lane // 4, lane % 4
+        d = lang.variable(7.0, "f8", shape=(4,))
+        matrix.double_mma(hopper)(d, a[row + r % 2 * 8, column + r // 2 * 4], b[row, column + r[:2] * 4])
+        out[row + r // 2 * 8, column * 2 + r % 2] = d
+
+    a, b = small(RNG, (16, 8), "f8") * (1 + 2**-40), small(RNG, (8, 8), "f8")
+    exercise(double_mma, 1, [a, b], a @ b.T + 7, hopper)
+
+
 def warpgroup_product(dtype, n, k, a_inner, b_inner, sign=1, in_registers=False):
     def warpgroup_mma(a, b, out):
         lang.configure(threads=384)
@@ -289,6 +301,8 @@ for options in itertools.product((0, 1), (1, 2, 4)):
     matrix_moves(*options)
 for dtype in (np.dtype("f2"), bf16):
     warp_product(dtype)
+for hopper in (False, True):
+    double_product(hopper)
 for (dtype, n, k), *inners in itertools.product(
     [(bf16, 16, 16), (np.dtype("f2"), 96, 32), (bf16, 128, 128)], (0, 1), (0, 1)
 ):

@@ -47,7 +47,9 @@ def test_every_stock_tile(core, shape, orders, rng):
     schedule = fg.Schedule(
         core=core, tile=(m, n, 64 if core == "wgmma" else 32), warps=warps, pingpong=pingpong, swap=False
     )
-    checked_product(*operands(rng, 2 * m + 8, 2 * n - 8, 136, "f2", orders), schedule=schedule)
+    checked_product(
+        *operands(rng, 2 * m + 8, 2 * n - 8, 136, "f8" if core == "dmma" else "f2", orders), schedule=schedule
+    )
 
 
 @pytest.mark.hopper

@@ -20,7 +20,7 @@ def multistage(recipe: Recipe, order: TileOrder, a: Factor, b: Factor, d: Output
     block, warp = Group(WARP * schedule.team_warps, lang.thread_index().named("thread")), lang.warp_index()
     if d.hopper:
         lang.start_early()
-    core = stages.core(warp)
+    core = stages.core(warp, d.hopper)
 
     def fetch(slot: Value, work: Work, k: Value) -> None:
         with when(k < work.k_range[1]):

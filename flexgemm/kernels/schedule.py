@@ -9,7 +9,7 @@ from attrs.validators import in_, instance_of, optional
 from ..lang import Padded, Swizzled
 
 LOOPS = ("specialised", "multistage")
-CORES = ("wgmma", "mma", "scalar")
+CORES = ("wgmma", "mma", "dmma", "scalar")
 
 
 def _positive(name: str, count: int | None) -> Any:
@@ -38,7 +38,7 @@ class Schedule:
     """Give any of the fields, and the planner chooses the rest. In `plan.schedule` all are filled in.
 
     loop:     "specialised" (sm_90a: a producer feeds consumers through TMA) or "multistage" (`cp.async`).
-    core:     the multiply instruction: "wgmma", "mma" or "scalar".
+    core:     the multiply instruction: "wgmma" or "mma" for 16-bit floats, "dmma" for float64, or "scalar".
     tile:     what a block computes at a time, (M, N, K).
     warps:    the grid of warps that shares a tile, (M, N).
     stages:   tiles of A and B in flight in shared memory.

@@ -65,7 +65,7 @@ def produce(stages: Stages, order: TileOrder, cursor: Cursor) -> None:
 
 def consume(stages: Stages, order: TileOrder, cursor: Cursor, turns: Turns | None, writer: Writer, warp: Value) -> None:
     schedule, operator = stages.recipe.schedule, stages.recipe.operator
-    team, core = warp // schedule.team_warps, stages.core(warp % schedule.team_warps)
+    team, core = warp // schedule.team_warps, stages.core(warp % schedule.team_warps, hopper=True)
     tiles = variable(0, name="tiles")
     for work in order.works():
         start, stop = work.k_range

@@ -50,11 +50,11 @@ class Stages:
         self.layouts = [route.layout for route in self.routes]
         self.address = allocate(recipe.schedule.stages * stage_bytes(self.layouts), name="stages")
 
-    def core(self, warp: Value) -> Core:
+    def core(self, warp: Value, hopper: bool) -> Core:
         """The core that multiplies these stages' tiles, for warp `warp` of a team. Making it reads global memory."""
         self.scalars = [{name: formula(())[0] for name, formula in x.scalars} for x in (self.left, self.right)]
         schedule, left, right = self.recipe.schedule, self.left.routes[0].layout, self.right.routes[0].layout
-        return CORES[schedule.core](warp, schedule.warps, left, right, self.recipe.accumulator, schedule.swap)
+        return CORES[schedule.core](warp, schedule.warps, left, right, self.recipe.accumulator, schedule.swap, hopper)
 
     def _tiles(self, slot: Any) -> list[Tile]:
         start = (self.address + slot * stage_bytes(self.layouts)).named("stage")

@@ -130,6 +130,12 @@ class Tile:
         address: Value = self.address + self.layout.offset(i, j)
         return address
 
+    def from_row(self, first: Any) -> "Tile":
+        """The rows from each `first` on, a whole number of the swizzle's periods. Their addresses share their work."""
+        function, address = self.function, self.address + self.layout.offset(first, 0, swizzled=False)
+        moved = function and (lambda values, i, j: function(values, i + as_value(first, i32)[..., None], j))
+        return attrs.evolve(self, address=address, function=moved)
+
     def read(self, i: Any, j: Any, count: int = 1) -> Value:
         """`count` elements along the inner axis from each (i, j), on a new last axis."""
         values = memory.load("shared", self.at(i, j), self.dtype, count)

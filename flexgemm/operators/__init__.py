@@ -4,6 +4,7 @@ from ..plugins import finder
 from .base import Accumulator, Core, Operator, Stage, Types
 from .product import Product
 from .semiring import MaxMin, OrAnd, Semiring
+from .split import Split
 from .tropical import MaxPlus, MinPlus
 
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "OrAnd",
     "Product",
     "Semiring",
+    "Split",
     "Stage",
     "Types",
 ]

@@ -48,6 +48,10 @@ class Core(Protocol):
 
     def accumulator(self) -> Accumulator: ...
 
+    @property
+    def scratch(self) -> Accumulator:
+        """One that carries nothing from a `step` to the next, and so can serve several sums. Take it in `start`."""
+
     def terms(self, a: Any, b: Any, depth: Any, *, compact: bool = False) -> Iterator[tuple[Any, Any, Any]]:
         """A kernel loop over k up to `depth`, on the scalar core: this thread's elements of `a` and `b`, and k.
 
@@ -86,6 +90,7 @@ class Operator(Component):
     # multiplies complex and dual numbers, a part at a time, and layouts with absent elements.
     is_product: ClassVar[bool] = False
 
+    scratch: ClassVar[int] = 0  # 1 if `Core.scratch` is among its accumulators
     group: ClassVar[int] = 1  # how many values of k one element of a plane stands for; a stage's k counts these
 
     @property
@@ -102,6 +107,11 @@ class Operator(Component):
     def products(self) -> int:
         """How many times `step` multiplies tiles. Only the choice of a schedule depends on it."""
         return 1
+
+    @property
+    def retry(self) -> "Operator | None":
+        """An operator that the device runs the product with again, if any of this one's sums is not finite."""
+        return None
 
     def types(self, a: DType, b: DType) -> Types:
         """NumPy's promotion, except that 8-bit integers give int32 and fp8 gives float32."""

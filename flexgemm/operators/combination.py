@@ -23,7 +23,11 @@ class Combination(Operator):
 
     @property
     def accumulators(self) -> int:
-        return len(self.sums) * self.operator.accumulators
+        return len(self.sums) * (self.operator.accumulators - self.scratch) + self.scratch
+
+    @property
+    def scratch(self) -> int:  # type: ignore[override]
+        return self.operator.scratch
 
     @property
     def products(self) -> int:

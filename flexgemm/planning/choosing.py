@@ -30,6 +30,14 @@ SHAPES = {
         (32, 32, 2, 2, False),
         (64, 16, 4, 1, False),
     ],
+    "dmma": [
+        (128, 128, 2, 4, False),
+        (128, 64, 4, 2, False),
+        (96, 64, 2, 4, False),
+        (64, 64, 4, 2, False),
+        (32, 32, 2, 2, False),
+        (64, 16, 4, 1, False),
+    ],
     "scalar": [
         (128, 128, 4, 2, False),
         (128, 64, 4, 2, False),
@@ -43,13 +51,18 @@ MAX_STAGES = {"specialised": 8, "multistage": 3}
 
 
 @functools.lru_cache(maxsize=256)
-def candidates(cores: tuple[str, ...], itemsize: int, wanted: Schedule) -> tuple[Schedule, ...]:
+def candidates(cores: tuple[str, ...], itemsize: int, planes: int, wanted: Schedule) -> tuple[Schedule, ...]:
     """Schedules with all but their stages filled in, and the `wanted` fields as given."""
     given = {key: value for key, value in attrs.asdict(wanted, recurse=False).items() if value is not None}
     found = []
     for core in cores:
         loop = wanted.loop or ("specialised" if core == "wgmma" else "multistage")
-        depth = {"wgmma": 64, "mma": 32, "scalar": min(64, 128 // itemsize)}[core]
+        depth = {
+            "wgmma": 64 if planes <= 6 else 32,
+            "mma": 32 if planes <= 6 else 16,
+            "dmma": 16,
+            "scalar": min(64, 128 // itemsize),
+        }[core]
         clusters = [(1, 1), (2, 1), (1, 2)] if loop == "specialised" else [(1, 1)]
         packs = [True] if loop == "specialised" else [True, False]
         for shape, cluster, swap, pack in itertools.product(SHAPES[core], clusters, (False, True), packs):
@@ -67,11 +80,17 @@ def candidates(cores: tuple[str, ...], itemsize: int, wanted: Schedule) -> tuple
     return tuple(dict.fromkeys(found))
 
 
+def _default_cores(problem: Problem, target: Target) -> tuple[str, ...]:
+    """A single product of float64 gets its tensor cores only if the schedule asks for them."""
+    usable = {"wgmma": target.has_wgmma, "mma": True, "dmma": problem.operator.products > 1}
+    return tuple(core for core in problem.tensor_cores if usable[core]) or ("scalar",)
+
+
 def choose(problem: Problem, target: Target, wanted: Schedule) -> Schedule:
-    cores = (("wgmma", "mma") if target.has_wgmma else ("mma",)) if problem.suits_tensor_cores else ("scalar",)
-    itemsize = max(dtype.itemsize for dtype in (*problem.a.dtypes, *problem.b.dtypes))
+    cores = (wanted.core,) if wanted.core else _default_cores(problem, target)
+    sizes = [dtype.itemsize for dtype in (*problem.a.dtypes, *problem.b.dtypes)]
     model, refusals = cost.Model(problem, target), []
-    for schedule in sorted(candidates((wanted.core,) if wanted.core else cores, itemsize, wanted), key=model.time):
+    for schedule in sorted(candidates(cores, max(sizes), len(sizes), wanted), key=model.time):
         refusal = next(objections(problem, schedule, target), None)
         if refusal is None:
             room = most_stages(problem, schedule, target)

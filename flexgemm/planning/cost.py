@@ -11,15 +11,24 @@ from ..kernels.routes_in import vector_bytes
 from ..kernels.schedule import Schedule
 from ..kernels.writer import HEAVY
 from ..lang import Tensor, ceil_div, round_up
-from ..lang.dtypes import boolean
 from .legality import accumulator_registers, register_limit
 from .problem import Matrix, Problem
 from .routing import inlined
 
 LINE = 128  # bytes; loads are counted in lines
-TERM = {"wgmma": 3.46e-7, "mma": 6e-7, "scalar": 5.5e-6}  # one multiply-add on one SM, with the whole GPU under load
+TERM = {
+    "wgmma": 3.46e-7,
+    "mma": 6e-7,
+    "dmma": 2.3e-6,
+    "scalar": 5.5e-6,
+}  # one multiply-add on one SM, with the whole GPU under load
 IDLE_SPEEDUP = 0.41  # the clock is that much faster when the other SMs are idle
-SMALL = {"wgmma": 16, "mma": 64, "scalar": 48}  # a tile like 128 x n is slower by this times (1 / n - 1 / 192)
+SMALL = {
+    "wgmma": 16,
+    "mma": 64,
+    "dmma": 32,
+    "scalar": 48,
+}  # a tile like 128 x n is slower by this times (1 / n - 1 / 192)
 STEP_FLOOR = 0.143
 SM_LINE, L2_LINE = 1.08e-3, 1.77e-3  # a line through one SM's port, and through L2 when every SM is asking
 MISALIGNED_SM, MISALIGNED_L2 = 1.59, {16: 1.59, 32: 1.24, 64: 1.24}  # rows that straddle lines, by their alignment
@@ -60,17 +69,15 @@ class Model:
         """The time for one element of a tile."""
         problem = self.problem
         stores = sum(EPILOGUE * (1 if result.inner ^ swap else TRANSPOSED_EPILOGUE) for result in problem.results)
-        numeric = [x for x in problem.reductions if x.dtypes != (boolean,)]  # `any` and `all` come with the comparison
-        folds = sum(FOLD if x.shape[-1 - swap] != problem.shape[-1 - swap] else FOLD_DOWN for x in numeric)
+        folds = sum(FOLD if x.shape[-1 - swap] != problem.shape[-1 - swap] else FOLD_DOWN for x in problem.reductions)
         return stores + folds + max(0, problem.epilogue.weight - 1) * INSTRUCTION + self.full_operands * OPERAND
 
     def _spare_registers(self, schedule: Schedule) -> int:
         """What a thread needs beside its accumulators, if it is not to spill."""
-        problem = self.problem
-        crowded = problem.accumulator.itemsize == 8 or (
-            problem.operator.accumulators > 1 and problem.epilogue.weight > HEAVY
-        )
-        return 140 if schedule.core == "scalar" and crowded else 40 if self.is_plain and not schedule.inline else 80
+        problem, several = self.problem, self.problem.operator.accumulators > 1
+        busy = problem.epilogue.weight > HEAVY or not schedule.pack
+        crowded = {"scalar": problem.accumulator.itemsize == 8 or (several and busy), "dmma": several}
+        return 140 if crowded.get(schedule.core) else 40 if self.is_plain and not schedule.inline else 80
 
     def time(self, schedule: Schedule) -> float:
         problem, (rows, columns, depth), (down, across) = self.problem, schedule.tile, schedule.cluster

@@ -11,7 +11,7 @@ from ..lang.dtypes import FLOATS, PARTS, DType, boolean
 from ..lang.formula import Node
 from ..lang.functions import promote
 from ..lang.symbol import Symbol
-from ..operators import Operator, OrAnd, Product, Semiring, Types
+from ..operators import Operator, OrAnd, Product, Semiring, Split, Types
 from ..operators.combination import Combination, Term
 
 
@@ -39,7 +39,7 @@ class Factors:
     types: Types
     ranges: Sequence[tuple[Symbol, ...]] = ((), ())
     condition: Symbol | None = None  # the product is computed this way only if this holds
-    is_retry: bool = False  # and the condition is that the way before gave a NaN
+    is_retry: bool = False  # and the condition is that the way before gave a sum that is not finite
     product: Symbol | None = None  # if it takes no sum, and so no pass
     planes: list[dict[Any, Symbol]] = attrs.Factory(list)  # of A as M x K, and of B as N x K
     scalars: list[dict[Any, Symbol]] = attrs.Factory(list)
@@ -118,16 +118,21 @@ def variants(plain: Factors, patterns: Sequence[Pattern | None], capability: int
         return _with_absent_elements(plain, patterns)
     shortcut = plain.operator.shortcut(_rows_by_k(plain.a, 0), _rows_by_k(plain.b, 1), capability)
     if shortcut is None:
-        return [plain.split()]
+        return _with_retry(plain, plain.operator.retry)
     condition, faster = plain.a.graph.symbol(shortcut[0]).converted(boolean), shortcut[1]
     ways = attrs.evolve(plain, operator=faster, condition=condition), attrs.evolve(plain, condition=~condition)
     return [way.split() for way in ways]
 
 
+def _with_retry(first: Factors, retry: Operator | None, masks: Sequence[Symbol | None] = (None, None)) -> list[Factors]:
+    retries = [] if retry is None else [attrs.evolve(first, operator=retry, is_retry=True).split(masks)]
+    return [first.split(), *retries]
+
+
 def _with_absent_elements(plain: Factors, patterns: Sequence[Pattern | None]) -> list[Factors]:
     """A semiring tests each term for absence. In the ordinary product a zero will do, unless it meets an Inf or a NaN.
 
-    That makes a NaN. So only if the product has one is it run again, as a semiring.
+    So only if a sum is not finite is the product run again, as a semiring.
     """
     operator, masks = plain.operator, [None if pattern is None else pattern.present for pattern in patterns]
     a, b = (
@@ -141,15 +146,13 @@ def _with_absent_elements(plain: Factors, patterns: Sequence[Pattern | None]) ->
         name = next(pattern.layout for pattern in patterns if pattern)
         raise TypeError(f"{name} cannot be used with {type(operator).__name__}, which has no rule for absent elements")
     for side, pattern in enumerate(patterns):
-        if pattern and pattern.is_diagonal and type(operator) is Product and min(a.ndim, b.ndim) > 1:
+        if pattern and pattern.is_diagonal and type(operator) in (Product, Split) and min(a.ndim, b.ndim) > 1:
             return [
                 attrs.evolve(zeroed, product=_single_terms(a, b, masks, side, plain.batch, plain.types.accumulator))
             ]
     facing = [dtypes.part(x.dtype) for x, other in zip((b, a), patterns, strict=True) if other]
-    if not operator.is_product or not any(dtype in FLOATS for dtype in facing):
-        return [zeroed.split()]
-    retry = attrs.evolve(zeroed, operator=Semiring(np.add, np.multiply, 0), is_retry=True)
-    return [zeroed.split(), retry.split(masks)]
+    may_fail = operator.retry is not None or (operator.is_product and any(dtype in FLOATS for dtype in facing))
+    return _with_retry(zeroed, Semiring(np.add, np.multiply, 0) if may_fail else None, masks)
 
 
 def _single_terms(

@@ -47,9 +47,10 @@ def spare_registers(problem: Problem, schedule: Schedule, results: Output) -> in
 def objections(problem: Problem, schedule: Schedule, target: Target) -> Iterator[str]:
     """The rules that `schedule` breaks, its stages apart. Later ones assume the earlier, so stop at the first."""
     (m, n, k), (down, across) = schedule.tile, schedule.warps
-    if schedule.core != "scalar" and not problem.suits_tensor_cores:
+    if schedule.core != "scalar" and schedule.core not in problem.tensor_cores:
         given = " and ".join(map(str, (*problem.a.dtypes, *problem.b.dtypes)))
-        yield f"the {schedule.core} core needs sums of products of float16 or bfloat16 planes; these are {given}"
+        wanted = "float64" if schedule.core == "dmma" else "float16 or bfloat16"
+        yield f"the {schedule.core} core needs sums of products of {wanted} planes; these are {given}"
     if m % (16 * down) or n % (16 * across) or k % 16 or max(m, n, k) > 256:
         yield f"tile {schedule.tile} must be at most 256 each way, and give {down} x {across} warps multiples of 16"
     if schedule.core == "wgmma" and (schedule.loop != "specialised" or down % 4):

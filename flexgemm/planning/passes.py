@@ -100,12 +100,13 @@ def _redirected(result: Store, reduction: Derived) -> Symbol | None:
 
 def _passes(variants: Sequence[Factors], stores: list[Store]) -> list[Problem]:
     first, last = variants[0], variants[-1]
-    if not last.is_retry:
-        return [_pass(factors, stores) for factors in variants]
     graph, shape = first.a.graph, stores[0].shape
+    if not last.is_retry or 0 in shape:
+        return [_pass(factors, stores) for factors in variants if not factors.is_retry]
     nodes = graph.nodes_in(*(term for store in stores for term in store.terms))
     sums = [Symbol(graph, graph.add(node), shape) for node in nodes if node.op == "accumulator"]
-    alarm: Any = np.any(functools.reduce(np.logical_or, map(np.isnan, sums)))
+    magnitudes: Any = functools.reduce(np.maximum, map(abs, sums))
+    alarm: Any = ~np.isfinite(magnitudes.max())  # one instruction an element, where testing each would take three
     (flag,) = graph.derived_in(alarm)
     watching = [*stores, Store(flag.terms, graph.symbol(flag.tensor), flag.monoid)]
     return [_pass(first, watching), _pass(attrs.evolve(last, condition=alarm), stores)]

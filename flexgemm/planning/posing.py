@@ -3,6 +3,7 @@
 The arguments come with a `Tensor` in place of each array, and a `Slot` or a `Long` in place of each scalar.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ from ..operators import Operator, Types
 from ..transforms.base import blocks_of, transformed_type
 from .factors import Factors, Pattern, product_type, variants
 from .passes import arrange
+from .precision import operator_for
 from .problem import Job
 from .results import results
 from .spec import Spec
@@ -48,7 +50,7 @@ def pose(
     """If there is no `out`, the results' arrays take the slots from `free_slot` on."""
     graph, operator = Graph(), spec.operator
     (a, a_pattern), (b, b_pattern) = _operand(graph, a, "columns_of"), _operand(graph, b, "rows_of")
-    batch, m, n, _ = product_sizes(a.shape, b.shape)
+    batch, m, n, k = product_sizes(a.shape, b.shape)
     wide = part_types(operator, a, b).accumulator
     a = _transformed(a, widened(operator, a, wide), spec.transform_a, "transform_a")
     b = _transformed(b, widened(operator, b, wide), spec.transform_b, "transform_b")
@@ -66,6 +68,7 @@ def pose(
 
     names = [f"out[{at}]" if several else "out" for at in range(len(values))]
     found = results(spec, values, len(extras), types.result, out, names, free_slot)
+    operator = operator_for(spec, a, b, math.prod((*batch, m, n, k)), min(m, n, k), capability)
     factors = Factors(a, b, batch, operator, identity, types)
     steps = arrange(variants(factors, (a_pattern, b_pattern), capability), found.stores)
     job = Job((*found.before, *steps, *found.after), graph.workspace_bytes)

@@ -9,7 +9,7 @@ import attrs
 from ..kernels.routes_in import Boxes
 from ..kernels.scattering import Combining
 from ..lang import Tensor, round_up
-from ..lang.dtypes import HALVES, DType, f32
+from ..lang.dtypes import HALVES, DType, f32, f64
 from ..lang.formula import Formula
 from ..lang.monoids import Monoid
 from ..operators import Operator
@@ -110,9 +110,14 @@ class Problem:
         )
 
     @property
-    def suits_tensor_cores(self) -> bool:
+    def tensor_cores(self) -> tuple[str, ...]:
+        """Those that can multiply its planes."""
         types = {*self.a.dtypes, *self.b.dtypes}
-        return self.operator.tensor_cores and self.accumulator == f32 and len(types) == 1 and types <= set(HALVES)
+        if not self.operator.tensor_cores or len(types) > 1:
+            return ()
+        if self.accumulator == f32 and types <= set(HALVES):
+            return "wgmma", "mma"
+        return ("dmma",) if types == {f64} == {self.accumulator} else ()
 
     def sides(self, swap: bool) -> tuple[Matrix, Matrix]:
         """The operands that supply a tile's rows, and its columns."""

@@ -1,6 +1,6 @@
 """A warp's matrix instructions: `ldmatrix`, `stmatrix` (sm_90) and `mma.sync`.
 
-They all deal in 8 x 8 matrices of 16-bit elements, one 32-bit register to a lane, two neighbours to a register:
+But for float64, they deal in 8 x 8 matrices of 16-bit elements, a 32-bit register of two neighbours to a lane:
 
               columns 0,1   2,3   4,5   6,7
         row 0    lane 0     1     2     3
@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from ..dtypes import DType, f32, i32, u16, u32
+from ..dtypes import DType, f32, f64, i32, u16, u32
 from ..instruction import Issuer, Threads, in_place, instruction, out, vector
 from .convert import PTX_NAMES
 
@@ -85,5 +85,25 @@ def mma(dtype: DType) -> Issuer:
         left, right = gather_matrices(a, dtype).astype(f32), gather_matrices(b, dtype).astype(f32)
         left = left.reshape(*left.shape[:-3], 2, 16, 8)
         return d + scatter_accumulator((left @ right.swapaxes(-1, -2)).sum(-3))
+
+    return meaning
+
+
+@functools.cache
+def double_mma(hopper: bool) -> Issuer:
+    """d (16 x 8) += a (16 x 8) @ b (8 x 8).T, in float64. Before sm_90 it takes four instructions.
+
+    Register 2q + h of a is row lane / 4 + 8h, column lane % 4 + 4q; register q of b is row lane / 4, at that column.
+    """
+    opcode, sums = "mma.sync.aligned.{}.row.col.f64.f64.f64.f64".format, ("{$d[0], $d[1]}", "{$d[2], $d[3]}")
+    quarters = (f"{opcode('m8n8k4')} {sums[r % 2]}, {{$a[{r}]}}, {{$b[{r // 2}]}}, {sums[r % 2]};" for r in range(4))
+    ptx = f"{opcode('m16n8k8')} $d, $a, $b, $d;" if hopper else " ".join(quarters)
+    ports: dict[str, Any] = {"d": in_place(f64, 4), "a": vector(f64, 4), "b": vector(f64, 2)}
+
+    @instruction(ptx, ports, name="mma_m16n8k8_f64", scope=32)
+    def meaning(threads: Threads, d: np.ndarray, a: np.ndarray, b: np.ndarray) -> Any:
+        left, right = a.reshape(*a.shape[:-2], 2, 2, -1, 8, 4), b.reshape(*b.shape[:-1], -1, 8, 4)
+        product = np.einsum("...qhwrt,...qwct->...whrc", left, right)
+        return d + scatter_accumulator(product.reshape(*product.shape[:-3], 16, 8))
 
     return meaning

@@ -1,5 +1,6 @@
 """What the cores share: a grid of warps over the block's tile."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,12 +20,19 @@ class WarpGrid:
     busy = False
 
     def __init__(
-        self, warp: Value, warps: tuple[int, int], left: TileLayout, right: TileLayout, dtype: DType, swap: bool
+        self,
+        warp: Value,
+        warps: tuple[int, int],
+        left: TileLayout,
+        right: TileLayout,
+        dtype: DType,
+        swap: bool,
+        hopper: bool,
     ) -> None:
         self.warp, self.warps, self.left, self.right, self.dtype, self.swap = warp, warps, left, right, dtype, swap
         self.shape = left.shape[0] // warps[0], right.shape[0] // warps[1]
         self.origin = warp % warps[0] * self.shape[0], warp // warps[0] * self.shape[1]
-        self.depth = left.shape[1]
+        self.depth, self.hopper = left.shape[1], hopper
 
     @property
     def placement(self) -> Placement:
@@ -35,6 +43,10 @@ class WarpGrid:
 
     def accumulator(self) -> Accumulator:
         return Registers(self)
+
+    @functools.cached_property
+    def scratch(self) -> Accumulator:
+        return self.accumulator()
 
     def multiply(self, total: Value, left: Tile, right: Tile) -> None:
         """Add this thread's share of `left @ right.T` to `total`."""
