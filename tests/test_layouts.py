@@ -7,6 +7,7 @@ import pytest
 import flexgemm as fg
 from flexgemm.layouts import Banded, Diagonal, Gather, Symmetric, Transposed, Triangular, Zero
 from flexgemm.operators import MinPlus
+from flexgemm.planning import factors
 from flexgemm.testing import check
 
 from .support import assert_same, exact, small
@@ -69,6 +70,23 @@ def test_skipped_ranges_really_are_skipped(rng):
 
     a, schedule = np.ones((128, 128), "f2"), fg.Schedule(core="mma", tile=(64, 64, 32), swap=False)
     assert fg.matmul(Lying(a), a, schedule=schedule)[[0, 127], 0].tolist() == [64, 128]
+
+
+def test_a_narrow_band_is_never_written_out():
+    n = 2**16
+    plan = fg.Gemm().plan(Banded(np.zeros((9, n), "f2"), 4, 4), np.zeros((n, 256), "f2"), arch="sm_90a")
+    assert plan.workspace_bytes < n * 256
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("lower", [False, True])
+def test_packing_skips_only_what_the_tiles_skip(order, lower, rng, monkeypatch):
+    """An unwritten element that was loaded would be a NaN, which the retry would hide. So it is taken away."""
+    monkeypatch.setattr(factors, "_with_retry", lambda first, *retry: [first.split()])
+    a, b = small(rng, (203, 203), order=order), small(rng, (203, 8))
+    spec = fg.Gemm(schedule=fg.Schedule(core="mma", tile=(48, 16, 32), warps=(1, 1), pack=True, swap=False))
+    assert_same(spec(Triangular(a, lower), b), exact((np.tril if lower else np.triu)(a), b))
+    assert [kernel.name for kernel in spec.plan(Triangular(a), b).kernels] == ["pack", "multistage"]
 
 
 @pytest.mark.parametrize("dtype", ["f2", "f4"])

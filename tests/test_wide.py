@@ -5,7 +5,7 @@ import pytest
 
 import flexgemm as fg
 from flexgemm.layouts import Padded, Swizzled, Triangular
-from flexgemm.operators import Split
+from flexgemm.operators import Semiring, Split
 from flexgemm.testing import check
 
 from .support import assert_same, checked_product, exact, precise, small
@@ -51,6 +51,20 @@ def test_what_pieces_cannot_hold_gets_the_plain_answer(special, rng):
             values, largest = spec(left, b)
             assert_same(values, exact(dense, b))
             assert_same(largest, exact(dense, b).max(1))
+
+
+@pytest.mark.parametrize("core", CORES)
+@pytest.mark.parametrize("dtype", ["f4", "c8"])
+def test_only_such_elements_cause_a_retry(core, dtype, rng):
+    class Marked(Split):
+        retry = Semiring(np.add, lambda x, y: np.zeros_like(x + y), 0)
+
+    a, b = spread(rng, (2, 45, 45), dtype, 8)
+    a[0] = 0
+    spec = fg.Gemm(operator=Marked(), schedule=fg.Schedule(core=core))
+    assert spec(a, b)[1:].all()
+    a[44, 44] = 1e-35
+    assert not spec(a, b).any()
 
 
 def test_a_retry_sees_the_old_c(rng):

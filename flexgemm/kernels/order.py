@@ -87,28 +87,38 @@ class Banded:
 
 
 @attrs.frozen
-class Skipping:
-    """Another order, with each tile's K range cut to where its operands have elements.
+class Reach:
+    """Where along K an operand has elements, for each `span` of its rows, which is what a cluster takes at a time."""
 
-    A side's formula gives the first and last such k, from the first and last row that a cluster takes of that side.
-    """
+    formula: Formula  # the first and last such k, from the first and last row
+    rows: Any
+    span: int
+    depth: int
+
+    def k_range(self, row: Value) -> tuple[Value, Value]:
+        """In whole stages. It may overhang K, or be empty."""
+        first = row // self.span * self.span
+        low, high = self.formula((first, np.minimum(first + self.span, self.rows) - 1))
+        return low // self.depth * self.depth, (high // self.depth + 1) * self.depth
+
+
+@attrs.frozen
+class Skipping:
+    """Another order, with each tile's K range cut to the reach of its operands."""
 
     order: TileOrder
-    ranges: tuple[Formula | None, Formula | None]
-    spans: tuple[int, int]  # of a cluster
-    depth: int
+    reaches: tuple[Reach | None, ...]
 
     def works(self) -> Iterator[Work]:
         for work in self.order.works():
             start: Any = as_value(work.k_range[0], i64)
             stop: Any = as_value(work.k_range[1], i64)
-            for formula, origin, extent, span in zip(self.ranges, work.origin, work.extents, self.spans, strict=True):
-                if formula is not None:
-                    first = origin // span * span
-                    low, high = formula((first, np.minimum(first + span, extent) - 1))
-                    start, stop = np.maximum(start, low), np.minimum(stop, high + 1)
-            stop = np.clip(ceil_div(stop, self.depth) * self.depth, 0, work.k_range[1])
-            start = np.minimum(start // self.depth * self.depth, stop)
+            for low, high in (
+                reach.k_range(row) for reach, row in zip(self.reaches, work.origin, strict=True) if reach
+            ):
+                start, stop = np.maximum(start, low), np.minimum(stop, high)
+            stop = np.maximum(stop, 0)
+            start = np.minimum(start, stop)
             yield attrs.evolve(work, k_range=(start.astype(i32).named("start"), stop.astype(i32).named("stop")))
 
 

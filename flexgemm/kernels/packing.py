@@ -8,11 +8,14 @@ import math
 from typing import Any
 
 import attrs
+import numpy as np
 
 from .. import lang
 from ..lang import Size, Tensor, Value, arange, ceil_div, when
 from ..lang.formula import Formula
+from ..lang.monoids import along
 from .group import unravel
+from .order import Reach
 
 THREADS = 256
 VECTORS = 2  # to a thread, all loaded before any is stored
@@ -28,23 +31,31 @@ class Packing:
     run: int  # elements in a vector
     grid: tuple[Any, ...]  # vectors along each axis, the inner one last
     blocks: Any
+    reach: Reach | None  # what lies outside it is never loaded, and so is not written
 
     @classmethod
-    def of(cls, formula: Formula, planes: tuple[Tensor, ...], inner: int) -> "Packing":
+    def of(cls, formula: Formula, planes: tuple[Tensor, ...], inner: int, reach: Reach | None) -> "Packing":
         run = 16 // max(plane.dtype.itemsize for plane in planes)
         *batch, rows, depth = planes[0].shape
         grid = (*batch, rows, depth // run) if inner else (*batch, depth, rows // run)
         blocks = ceil_div(math.prod(grid), THREADS * VECTORS)
-        return cls(formula, planes, inner, run, tuple(map(Size, grid)), Size(blocks))
+        return cls(formula, planes, inner, run, tuple(map(Size, grid)), Size(blocks), reach)
 
     def copy(self, block: Value) -> None:
         vector = block * (THREADS * VECTORS) + lang.thread_index() + arange(0, THREADS * VECTORS, THREADS)
         *problem, outer, inner = unravel(vector[:, None], self.grid)
         inner = inner * self.run + arange(self.run)
         index = (*problem, outer, inner) if self.inner else (*problem, inner, outer)
-        results = self.formula(index, run=(self.inner - 2, self.run))
-        for plane, values in zip(self.planes, results, strict=True):
-            plane.write([position[:, 0] for position in index], values)
+        with when(self._is_needed(*(position[:, 0] for position in index[-2:]))):
+            results = self.formula(index, run=(self.inner - 2, self.run))
+            for plane, values in zip(self.planes, results, strict=True):
+                plane.write([position[:, 0] for position in index], values)
+
+    def _is_needed(self, row: Value, k: Value) -> Any:
+        if self.reach is None:
+            return True
+        start, stop = self.reach.k_range(row)
+        return along(0)(np.logical_or, (k >= start) & (k < stop))[0]
 
 
 def pack(operands: tuple[Packing, ...], condition: Formula | None, hopper: bool) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 
 from .arguments import Long, Size
 from .dtypes import NARROW_FLOATS, DType, f32, i32, i64, unsigned
+from .functions import MEANINGS
 from .isa.approximate import EXPONENTIALS, approximate_divide, exponential, flushing_reciprocal, negligible_exponential
 from .tensor import Tensor
 from .value import Value, apply, as_value, pair
@@ -96,6 +97,21 @@ class Formula:
         for position, number in enumerate(known, first):
             nodes[number] = Node("accumulator", nodes[number].dtype, (), position)
         return attrs.evolve(self, nodes=tuple(nodes))
+
+    def on_host(self, coordinates: Sequence[np.ndarray]) -> list[np.ndarray] | None:
+        """The outputs at these coordinates, or None if they depend on anything but sizes."""
+        values: list[np.ndarray] = []
+        for op, dtype, args, detail in self.nodes:
+            if op == "argument" and isinstance(self.arguments[detail], Size | Long):
+                value = self.arguments[detail]
+            elif op in ("coordinate", "constant"):
+                value = coordinates[detail] if op == "coordinate" else np.frombuffer(detail, dtype)[0]
+            elif op in MEANINGS:
+                value = MEANINGS[op](*(values[arg] for arg in args))
+            else:
+                return None
+            values.append(np.asarray(value).astype(dtype))
+        return [values[output] for output in self.outputs]
 
     def view(self, shape: Sequence[int]) -> Tensor | None:
         """The strided array that a formula of one output is, if it is an affine read that is always in range."""

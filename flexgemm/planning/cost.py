@@ -4,7 +4,10 @@ The specialised loop's constants are a least-squares fit to timings of its stock
 the schedule that the model ranks first has on average 96% of the best one's speed. The rest are estimates.
 """
 
+import functools
 import math
+
+import numpy as np
 
 from ..backends import Target
 from ..kernels.routes_in import vector_bytes
@@ -38,6 +41,7 @@ INSTRUCTION, OPERAND, FOLD, FOLD_DOWN = 6e-6, 6e-5, 4e-5, 1.5e-4  # further, for
 SPILLS = 2
 LAUNCH, CLUSTER_LAUNCH, FILL_LINE = 1.0, 0.03, 4e-3
 PACK_LAUNCH, GATHER_STEP, GATHER_ELEMENT = 6.0, 0.6, 1e-4  # a second launch costs the host more than the GPU
+UNUSED = 0.25  # what packing's unwritten parts count for: their blocks still start, and they still take up memory
 MEMORY_BYTE = 1 / 2.9e6
 
 
@@ -58,12 +62,26 @@ class Model:
         self.alignment = {x: min(_alignment(view, x.inner) for view in x.views) for x in (problem.a, problem.b)}
         self.sizes = {x: sum(dtype.itemsize for dtype in x.dtypes) for x in (problem.a, problem.b, *problem.results)}
         self.memory = {x: math.prod(x.distinct_shape) * size * MEMORY_BYTE for x, size in self.sizes.items()}
+        self.density = functools.cache(self._density)
         arrays = [x for x in problem.epilogue.arguments if isinstance(x, Tensor)]
         self.full_operands = sum(x.ndim > 1 and min(x.shape[-2:]) > 1 for x in arrays)
         self.epilogue = [self._epilogue(swap) for swap in (False, True)]
         self.is_plain = (
             not arrays and problem.epilogue.weight < 8 and [self.sizes[x] for x in problem.results] in ([], [1], [2])
         )
+
+    def _density(self, operand: int, span: int) -> float:
+        """The share of K that is not skipped, for `span` rows of A or of B. It is a mean over a sample."""
+        formula, rows = self.problem.k_ranges[operand], self.problem.sides(False)[operand].shape[-2]
+        if formula is None:
+            return 1
+        first = np.linspace(0, max(rows - span, 0), 32).astype(int)
+        with np.errstate(all="ignore"):
+            ends = formula.on_host((first, np.minimum(first + span, rows) - 1))
+        if ends is None or not self.problem.k:
+            return 1
+        start, stop = (np.clip(end, 0, self.problem.k) for end in (ends[0], ends[1] + 1))
+        return float(np.maximum(stop - start, 0).mean()) / self.problem.k
 
     def _epilogue(self, swap: bool) -> float:
         """The time for one element of a tile."""
@@ -86,14 +104,15 @@ class Model:
         tiles = max(1, math.prod(problem.batch) * clusters * down * across)
         waves = ceil_div(tiles, self.target.sms)
 
-        lines = port = shared = before = gather = 0.0
+        densities = self.density(schedule.swap, rows * down), self.density(1 - schedule.swap, columns * across)
+        lines = port = shared = before = gather = skipped = 0.0
         for side, matrix in enumerate(sides):
-            extent, alignment = (
-                schedule.tile[side],
-                LINE if inlined(problem, schedule, side) else self.alignment[matrix],
-            )
+            extent, density = schedule.tile[side], densities[side]
+            alignment = LINE if inlined(problem, schedule, side) else self.alignment[matrix]
+            skipped += (1 - density) * self.memory[matrix]
             if alignment < (16 if schedule.loop == "specialised" else 4) and schedule.pack:
-                before, alignment = (before or PACK_LAUNCH) + 2 * self.memory[matrix], LINE
+                written = density + (1 - density) * UNUSED
+                before, alignment = (before or PACK_LAUNCH) + 2 * written * self.memory[matrix], LINE
             elif alignment < 4:
                 gather += GATHER_STEP + extent * depth * GATHER_ELEMENT
             count, alignment = self._lines(matrix, extent, depth, max(alignment, 16))
@@ -108,7 +127,7 @@ class Model:
         arithmetic = terms * TERM[schedule.core] * (1 + SMALL[schedule.core] * max(0, 1 / size - 1 / 192))
         step = _soft_max(arithmetic, port, shared, STEP_FLOOR, power=12)
         step *= 1 - IDLE_SPEEDUP * max(0, 1 - tiles / self.target.sms)
-        main = ceil_div(problem.k, depth) * (step + gather)
+        main = math.ceil(problem.k * min(densities) / depth) * (step + gather)
         epilogue = rows * columns * problem.operator.accumulators * self.epilogue[schedule.swap]
         if schedule.pingpong and schedule.inline:  # no other warpgroup multiplies while one fills its registers
             main *= 1.5
@@ -119,7 +138,7 @@ class Model:
         if register_limit(schedule) - accumulator_registers(problem, schedule) < self._spare_registers(schedule):
             running *= SPILLS
         start = LAUNCH + lines * FILL_LINE + CLUSTER_LAUNCH * (down * across > 1)
-        return before + _soft_max(start + running, 2 + sum(self.memory.values()), power=4)
+        return before + _soft_max(start + running, 2 + sum(self.memory.values()) - skipped, power=4)
 
     def _lines(self, matrix: Matrix, extent: int, depth: int, alignment: int) -> tuple[float, int]:
         """The lines in one tile of an operand, and what its rows start on."""

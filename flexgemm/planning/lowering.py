@@ -9,7 +9,7 @@ import attrs
 from ..backends import Target
 from ..kernels.folding import Folding, fold
 from ..kernels.multistage import multistage
-from ..kernels.order import Banded, Conditional, Skipping
+from ..kernels.order import Banded, Conditional, Reach, Skipping
 from ..kernels.packing import Packing, pack
 from ..kernels.routes_in import AsyncIn, Gathered, Inlined, TmaIn
 from ..kernels.routes_out import Partials, PredicatedOut, TmaOut
@@ -80,7 +80,7 @@ class _Lowering:
         self.graph.workspace_bytes = workspace_bytes
         self.launches: list[Launch] = []
         self.passes: list[Pass] = []
-        self.packed: dict[tuple[Matrix, Formula | None], list[Tensor]] = {}  # and the condition that it is on
+        self.packed: dict[object, list[Tensor]] = {}
 
     def launch(self, function: Callable[..., None], blocks: int, count: int, *arguments: Any) -> None:
         if count > MAX_COUNT:
@@ -121,9 +121,7 @@ class _Lowering:
         order: Any = Banded.over(problem.batch, m, n, problem.k, schedule)
         tiles, cluster, persistent = order.total, schedule.cluster_blocks, schedule.loop == "specialised"
         if any(problem.k_ranges):
-            left, right = problem.k_ranges[:: -1 if schedule.swap else 1]
-            spans = schedule.tile[0] * schedule.cluster[0], schedule.tile[1] * schedule.cluster[1]
-            order = Skipping(order, (left, right), spans, schedule.tile[2])
+            order = Skipping(order, tuple(_reach(problem, schedule, side) for side in (0, 1)))
         order = order if problem.condition is None else Conditional(order, problem.condition)
         blocks = min(tiles, self.target.sms // cluster) * cluster if persistent else tiles
         # Whatever reaches the kernel by other ways is left out of its identity.
@@ -143,8 +141,9 @@ class _Lowering:
             (route,), depth = direct(source[:1]), Size(problem.k) if problem.k % schedule.tile[2] else None
             routes = [Inlined(route, source[1], depth)]
         if packed := not all(routes) and schedule.pack:
-            if (key := (matrix, problem.condition)) not in self.packed:
-                self.packed[key] = self._pack(matrix, packings)
+            reach = _reach(problem, schedule, side)
+            if (key := (matrix, reach, problem.condition)) not in self.packed:
+                self.packed[key] = self._pack(matrix, reach, packings)
             routes = direct(self.packed[key])
         routes = [
             route or Gathered(layout, matrix.formula.only(plane), *map(Size, matrix.shape[-2:]))
@@ -153,7 +152,7 @@ class _Lowering:
         factor = Factor(problem.planes[side ^ schedule.swap], tuple(routes), problem.scalars[side ^ schedule.swap])
         return factor, "packed, then " * packed + _names(routes)
 
-    def _pack(self, matrix: Matrix, packings: list[Packing]) -> list[Tensor]:
+    def _pack(self, matrix: Matrix, reach: Reach | None, packings: list[Packing]) -> list[Tensor]:
         """Make room for a matrix's planes, and give the arrays that they will be."""
         *batch, rows, depth = (max(extent, 1) for extent in matrix.distinct_shape)
         inner, outer = (depth, rows) if matrix.inner else (rows, depth)
@@ -162,7 +161,7 @@ class _Lowering:
         planes = [self.graph.scratch(dtype, stored) for dtype in matrix.dtypes]
         planes = planes if matrix.inner else [plane.mT for plane in planes]
         if 0 not in matrix.shape:
-            packings.append(Packing.of(matrix.formula, tuple(planes), matrix.inner))
+            packings.append(Packing.of(matrix.formula, tuple(planes), matrix.inner, reach))
         steps = [0 if extent == 1 else stride for extent, stride in zip(batch, row_major(stored), strict=False)]
         shape = [max(extent, 1) for extent in matrix.shape]
         return [Tensor.of(x.pointer, x.dtype, shape, (*steps, *x.strides[-2:])) for x in planes]
@@ -186,6 +185,12 @@ class _Lowering:
         cells = [self.graph.symbol(tensor.mT if schedule.swap else tensor) for tensor in tensors]
         folding = Fold(self.graph.formula(*cells), reduction.monoid, reduction.place, cells[0].shape, reduction.shape)
         return Partials(reduction.monoid, tensors, over), folding
+
+
+def _reach(problem: Problem, schedule: Schedule, side: int) -> Reach | None:
+    formula, rows = problem.k_ranges[side ^ schedule.swap], problem.sides(schedule.swap)[side].shape[-2]
+    span = schedule.tile[side] * schedule.cluster[side]
+    return None if formula is None else Reach(formula, Size(rows), span, schedule.tile[2])
 
 
 def _names(routes: Sequence[Any]) -> str:

@@ -77,7 +77,7 @@ class Problem:
     operator: Operator
     identity: object  # see `Recipe`
     accumulator: DType
-    k_ranges: tuple[Formula | None, Formula | None]  # see `Skipping`
+    k_ranges: tuple[Formula | None, Formula | None]  # see `Reach`
     condition: Formula | None
     is_retry: bool
     epilogue: Formula
