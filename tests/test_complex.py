@@ -139,6 +139,20 @@ def test_functions_follow_numpy(name, dtype, rng):
     assert not np.isfinite(result[~np.isfinite(expected)]).any()
 
 
+@pytest.mark.parametrize("function", [np.sqrt, np.log, np.exp])
+def test_functions_at_the_ends_of_the_range(function):
+    z = np.complex64([89 + 0.8j] if function is np.exp else [3e38 + 3e38j, 1e-45, -1e-42 - 3e-43j])
+    result = fg.matmul(np.ones((1, 1), "c8"), z[None], epilogue=function)
+    np.testing.assert_allclose(result[0], function(precise(z)), rtol=1e-5)
+
+
+def test_narrow_parts_and_chosen_sums_have_their_types(rng):
+    x = small(rng, (8, 8), "i1")
+    assert fg.matmul(Planar(x, x), x.astype("f2")).dtype == np.complex64
+    assert fg.matmul(x, x + 1j, epilogue=lambda acc: acc.sum(1, np.complex64)).dtype == np.complex64
+    assert fg.matmul(x, x, epilogue=lambda acc: acc.sum(1, np.complex128)).dtype == np.complex128
+
+
 @pytest.mark.parametrize(
     "epilogue",
     [
@@ -194,7 +208,10 @@ def test_out_may_overlap_an_input(rng):
         ({"epilogue": fg.epilogues.ReLU()}, "maximum cannot be traced for complex numbers"),
         ({"epilogue": np.max}, "complex numbers have only sums and means"),
         ({"operator": fg.operators.MinPlus()}, "MinPlus cannot multiply complex64 numbers"),
-        ({"out": Planar(np.zeros((4, 4), "f4"), np.zeros((4, 4), "f8"))}, "a pair of one type"),
+        (
+            {"out": Planar(np.zeros((4, 4), "f4"), np.zeros((4, 4), "f8"))},
+            "parts of out must be arrays of one float type",
+        ),
     ],
 )
 def test_a_part_is_never_lost_silently(fields, message):

@@ -102,6 +102,24 @@ def test_an_exponential_that_overflows_leaves_no_nan(activation):
     np.testing.assert_allclose(result.tangent, 300 * (x > 0), atol=1e-3)
 
 
+def test_an_extreme_takes_one_pass_and_shares_ties(rng):
+    a, da, b = small(rng, (3, 40, 40), "f4")
+    spec = fg.Gemm(epilogue=lambda acc: (np.amax(acc, 1), acc.min(keepdims=True), np.logaddexp.reduce(acc, 0)))
+    for result, expected in zip(spec(Dual(a, da), b), spec.reference(Dual(a, da), b), strict=True):
+        np.testing.assert_allclose(result.tangent, expected.tangent, rtol=1e-5, atol=1e-4)
+    ties = a @ b == (a @ b).max(1, keepdims=True)
+    assert ties.sum(1).max() > 1
+    np.testing.assert_allclose(spec(Dual(a, da), b)[0].tangent, (ties * (da @ b)).sum(1) / ties.sum(1), rtol=1e-6)
+    assert sum(kernel.name != "fold" for kernel in spec.plan(Dual(a, da), b).kernels) == 1
+
+
+def test_a_retry_for_one_part_is_made_in_every_pass(rng):
+    a, da, b = rng.standard_normal((3, 40, 40), np.float32)
+    da[0, 0] = 1e-35
+    spec = fg.Gemm(operator=fg.operators.Split(), epilogue=lambda acc: (acc == acc.value.max(1, keepdims=True)) * acc)
+    assert np.count_nonzero(spec(Dual(a, da), b).value) == 40
+
+
 def test_layouts_and_results_chain(rng):
     a, b, v = Dual(*rng.standard_normal((2, 20, 20))), Dual(*rng.standard_normal((2, 20, 20))), rng.standard_normal(20)
     rows = rng.integers(0, 20, 7)

@@ -82,7 +82,7 @@ def test_a_narrow_band_is_never_written_out():
 @pytest.mark.parametrize("lower", [False, True])
 def test_packing_skips_only_what_the_tiles_skip(order, lower, rng, monkeypatch):
     """An unwritten element that was loaded would be a NaN, which the retry would hide. So it is taken away."""
-    monkeypatch.setattr(factors, "_with_retry", lambda first, *retry: [first.split()])
+    monkeypatch.setattr(factors, "_with_retry", lambda first, *retry: first.split())
     a, b = small(rng, (203, 203), order=order), small(rng, (203, 8))
     spec = fg.Gemm(schedule=fg.Schedule(core="mma", tile=(48, 16, 32), warps=(1, 1), pack=True, swap=False))
     assert_same(spec(Triangular(a, lower), b), exact((np.tril if lower else np.triu)(a), b))

@@ -44,6 +44,21 @@ def test_a_row_is_rounded_once():
     assert (out == 260).all()
 
 
+@pytest.mark.parametrize(
+    ("factor", "old", "combine"),
+    [
+        (np.uint8(3), np.uint64(2**60 + 1), np.add),
+        (np.uint16(60_000), np.uint16(5), np.minimum),
+        (np.int16(200), np.int16(5), np.maximum),
+    ],
+    ids=str,
+)
+def test_integers_are_combined_in_the_type_of_out(factor, old, combine):
+    x, out = np.full((1, 1), factor), np.full((1, 1), old)
+    fg.matmul(x, x, out=Scatter(out, [0], combine))
+    assert out == combine(old, x @ x)
+
+
 def test_gather_in_and_a_weighted_sum_out(rng):
     x, w, tokens, gates = small(rng, (30, 16)), small(rng, (16, 16)), rng.integers(0, 30, 60), small(rng, (60, 1))
     expected = one_by_one(x, tokens, exact(x[tokens], w) * gates, np.add)
@@ -70,10 +85,11 @@ def test_bad_scatters_write_nothing():
     for target, error, message in [
         (Scatter(out, rows[:3]), ValueError, r"out has shape \(3, 4\), but the result has shape \(4, 4\)"),
         (Scatter(out, rows[None]), ValueError, "a vector of its rows"),
-        (Scatter(out, rows * 1.0), fg.TraceError, "indices must be integers"),
+        (Scatter(out, rows * 1.0), TypeError, "rows must be integers, not float64"),
         (Transposed(Scatter(out, rows)), TypeError, "cannot be inside Transposed"),
         (Scatter(out, rows, lambda old, new: None), TypeError, "combine must return an array"),
         (Scatter(out, rows, lambda old, new: new - new.max()), fg.TraceError, "combine must work element by element"),
+        (Scatter(out, rows, lambda old, new: old[:, :1] + new), fg.TraceError, "combine must work element by element"),
     ]:
         with pytest.raises(error, match=message):
             fg.matmul(a, a, out=target)

@@ -45,10 +45,10 @@ def test_what_pieces_cannot_hold_gets_the_plain_answer(special, rng):
     a, b = small(rng, (2, 20, 20), "f4")
     a[3], b[4] = 0, np.clip(b[4], -1, 1)
     a[3, 4] = special
-    spec = fg.Gemm(operator=Split(), epilogue=lambda acc: (acc, acc.max(1)))
+    spec = fg.Gemm(operator=Split(), epilogue=lambda acc: (acc, abs(acc).max() + 0, acc.max(1)))
     with np.errstate(invalid="ignore"):
         for left, dense in [(a, a), (Triangular(a, lower=False), np.triu(a))]:
-            values, largest = spec(left, b)
+            values, _, largest = spec(left, b)
             assert_same(values, exact(dense, b))
             assert_same(largest, exact(dense, b).max(1))
 
@@ -65,6 +65,18 @@ def test_only_such_elements_cause_a_retry(core, dtype, rng):
     assert spec(a, b)[1:].all()
     a[44, 44] = 1e-35
     assert not spec(a, b).any()
+
+
+@pytest.mark.parametrize("taken", [False, True])
+def test_a_shortcut_and_its_operator_keep_their_retries(taken, rng):
+    class Either(Split):
+        def shortcut(self, a, b, capability):
+            return np.any(a > 0) == taken, Split()
+
+    a, b = small(rng, (2, 12, 12), "f4")
+    a[0] = 0
+    a[0, 0] = 2.0**-120
+    assert_same(fg.matmul(a, b, operator=Either()), exact(a, b))
 
 
 def test_a_retry_sees_the_old_c(rng):

@@ -94,6 +94,36 @@ class LogSumExp(Monoid):
         return state[0] + np.log(state[1])
 
 
+@attrs.frozen
+class ExtremeTangent(Monoid):
+    """For dual numbers: the extreme value, the sum of the tangents of those that have it, and how many do."""
+
+    def lift(self, x: Any, position: Any) -> State:
+        return *x.parts, np.ones_like(x.value)
+
+    def identity(self, dtypes: Sequence[DType]) -> State:
+        return _extreme(self.ufunc, dtypes[0]), 0, 0
+
+    def weights(self, x: Any, best: Any) -> Any:
+        return (x == best).astype(x.dtype)
+
+    def fold(self, state: State, reduce: Reduce) -> State:
+        x, *sums = state
+        weights = self.weights(x, best := reduce(self.ufunc, x))
+        return best, *(reduce(np.add, x.apply("where", weights == 0, 0, weights * total)) for total in sums)
+
+    def finish(self, state: State) -> Any:
+        return state[1] / state[2]
+
+
+@attrs.frozen
+class LogSumExpTangent(ExtremeTangent):
+    """The same, but every element counts, by its exponential."""
+
+    def weights(self, x: Any, best: Any) -> Any:
+        return np.exp(x - np.where(np.isfinite(best), best, 0))
+
+
 def along(*axes: int) -> Reduce:
     """Over these axes of each thread's own elements, as a tree."""
 

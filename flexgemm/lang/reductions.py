@@ -8,10 +8,12 @@ import attrs
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from . import dtypes
 from .arguments import Long
 from .builder import TraceError
-from .dtypes import FLOATS, NARROW_FLOATS, DType, boolean, f32, f64, i32, i64, u64
-from .monoids import ArgExtreme, LogSumExp, Monoid
+from .dtypes import FLOATS, NARROW_FLOATS, PARTS, DType, boolean, f32, f64, i32, i64, u64
+from .functions import promote
+from .monoids import ArgExtreme, ExtremeTangent, LogSumExp, LogSumExpTangent, Monoid
 from .tensor import Tensor
 
 if TYPE_CHECKING:
@@ -32,12 +34,14 @@ class Derived:
 def _reduce(
     x: "Symbol", monoid: Monoid, dtype: DType, axis: Any, keepdims: bool, result: DType | None = None
 ) -> "Symbol":
+    if dtypes.is_complex(dtype) or (x.dtype in PARTS and not isinstance(monoid, ExtremeTangent)):
+        return _reduce_pairs(x.astype(dtype), monoid, axis, keepdims, result)
     axes = range(x.ndim) if axis is None else sorted(normalize_axis_tuple(axis, x.ndim))
     count = math.prod(x.shape[at] for at in axes)
-    if count == 0 and monoid.ufunc.identity is None and not isinstance(monoid, LogSumExp):
+    if count == 0 and monoid.ufunc.identity is None and not isinstance(monoid, LogSumExp | LogSumExpTangent):
         raise ValueError(f"an empty axis has no {monoid.ufunc.__name__}")
-    long = [at for at in axes if x.shape[at] > 1]
-    if len(long) > 1 and count > MANY and not isinstance(monoid, ArgExtreme) and not x.graph.uses_accumulator(x):
+    long, repeatable = [at for at in axes if x.shape[at] > 1], not isinstance(monoid, ArgExtreme | ExtremeTangent)
+    if len(long) > 1 and count > MANY and repeatable and not x.graph.uses_accumulator(x):
         rows = _reduce(x.astype(dtype), monoid, f32 if dtype in NARROW_FLOATS else dtype, long[-1], keepdims=True)
         return _reduce(rows, monoid, rows.dtype, axis, keepdims, dtype)
     coordinates, position = x.graph.indices(x.shape), x.constant(0)
@@ -51,9 +55,30 @@ def _reduce(
     return kept if keepdims else kept[tuple(0 if at in axes else slice(None) for at in range(x.ndim))].copy()
 
 
+def _reduce_pairs(x: "Symbol", monoid: Monoid, axis: Any, keepdims: bool, result: DType | None) -> "Symbol":
+    """`x` has had its cast, and may no longer be a pair."""
+    part = dtypes.part(x.dtype)
+    if x.dtype == part or monoid == Monoid(np.add):
+        sums = [_reduce(y, monoid, part, axis, keepdims) for y in x.parts]
+        return x.graph.paired(x.dtype, *sums) if len(sums) > 1 else sums[0]
+    if dtypes.is_complex(x.dtype):
+        raise TypeError("complex numbers have only sums and means; reduce their abs, real or imag")
+    if monoid.ufunc is np.multiply:
+        raise TypeError("prod cannot be traced for dual numbers; sum their logarithms")
+    value = _reduce(x.parts[0], monoid, part, axis, keepdims, result)
+    if isinstance(monoid, ArgExtreme):
+        return value
+    tangent = (LogSumExpTangent if isinstance(monoid, LogSumExp) else ExtremeTangent)(monoid.ufunc)
+    return x.graph.paired(x.dtype, value, _reduce(x, tangent, part, axis, keepdims))
+
+
+def _inexact(dtype: DType) -> DType:
+    return dtype if dtypes.part(dtype) in FLOATS else f64
+
+
 def _total(ufunc: np.ufunc) -> Callable[..., "Symbol"]:
     def total(x: "Symbol", axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> "Symbol":
-        natural = x.dtype if x.dtype in FLOATS else u64 if x.dtype.kind == "u" else i64
+        natural = x.dtype if dtypes.part(x.dtype) in FLOATS else u64 if x.dtype.kind == "u" else i64
         return _reduce(x, Monoid(ufunc), np.dtype(dtype or natural), axis, keepdims)
 
     return total
@@ -75,13 +100,13 @@ def _where_extreme(ufunc: np.ufunc) -> Callable[..., "Symbol"]:
 
 
 def _log_sum_exp(x: "Symbol", axis: Any = None, *, keepdims: bool = False) -> "Symbol":
-    return _reduce(x, LogSumExp(), x.dtype if x.dtype in FLOATS else f64, axis, keepdims)
+    return _reduce(x, LogSumExp(), _inexact(x.dtype), axis, keepdims)
 
 
 def _mean(x: "Symbol", axis: Any = None, *, keepdims: bool = False) -> Any:
-    dtype = x.dtype if x.dtype in FLOATS else f64
+    dtype = _inexact(x.dtype)
     count = math.prod(x.shape if axis is None else [x.shape[at] for at in normalize_axis_tuple(axis, x.ndim)])
-    mean = np.sum(x, axis, f32 if dtype in NARROW_FLOATS else dtype, keepdims=keepdims) / Long(count)
+    mean = np.sum(x, axis, promote(dtype, f32), keepdims=keepdims) / Long(count)
     return mean.converted(dtype)
 
 

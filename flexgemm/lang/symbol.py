@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike
 
 from . import dtypes, pairs
 from .builder import TraceError
-from .dtypes import COMPLEX, DUAL, FLOATS, INTEGERS, PARTS, DType, boolean, i32, i64, u64
+from .dtypes import FLOATS, INTEGERS, PARTS, DType, boolean, i32, i64, u64
 from .formula import Node
 from .functions import Weak, promote, signature
 from .indexing import gathered, sliced
@@ -53,8 +53,6 @@ class Symbol(Traced):
             return super()._call(name, operands, options)
         if unknown := options.keys() - {"axis", "keepdims", *["dtype"] * (name in ("sum", "prod"))}:
             raise TraceError(f"{name} cannot be traced with {unknown.pop()}=; use np.where and astype before it")
-        if self.dtype in PARTS and name != "split":
-            return pairs.reduce(name, *operands, **options)
         return FUNCTIONS[name](*operands, **options)
 
     def __getattr__(self, name: str) -> Any:
@@ -164,15 +162,24 @@ class Symbol(Traced):
         taken = (graph.add(Node(op, PARTS[node.dtype], (self.node,))) for op in ("real", "imag"))
         return tuple(Symbol(graph, n, self.shape, weak=self.weak) for n in (node.args if node.op == "pair" else taken))
 
-    def _part(self, which: int, among: dict[DType, DType]) -> "Symbol":
-        """As a view. An array that is not of that kind is its own first part, and has a second of zero."""
-        parts: Any = self.parts if self.dtype in among.values() else (self.copy(), np.zeros_like(self))
-        part: Symbol = parts[which]
+    def _part(self, name: str) -> "Symbol":
+        """As a view. A number that is not complex is its own real part."""
+        parts: Any = self.parts
+        if name in ("value", "tangent") and not dtypes.is_dual(self.dtype):
+            raise AttributeError(name)
+        if name in ("real", "imag") and not dtypes.is_complex(self.dtype):
+            parts = self.copy(), np.zeros_like(self)
+        part: Symbol = parts[name in ("imag", "tangent")]
         self.viewed = part.viewed = True
         return part
 
-    real, imag = property(lambda self: self._part(0, COMPLEX)), property(lambda self: self._part(1, COMPLEX))
-    value, tangent = property(lambda self: self._part(0, DUAL)), property(lambda self: self._part(1, DUAL))
+    def _set_part(self, value: Any) -> None:
+        raise TraceError("a part cannot be assigned to; make new numbers with fg.lang.as_complex or fg.lang.as_dual")
+
+    real = property(lambda self: self._part("real"), _set_part)
+    imag = property(lambda self: self._part("imag"), _set_part)
+    value = property(lambda self: self._part("value"), _set_part)
+    tangent = property(lambda self: self._part("tangent"), _set_part)
 
     def conjugate(self) -> "Symbol":
         if not dtypes.is_complex(self.dtype):

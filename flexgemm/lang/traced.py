@@ -40,7 +40,7 @@ DERIVED: dict[str, Callable[..., Any]] = {
     "conjugate": lambda x: x.conjugate(),
     "real": lambda x: x.real,
     "imag": lambda x: x.imag,
-    "angle": lambda x: np.arctan2(x.imag, x.real),
+    "angle": lambda x, deg=False: np.arctan2(x.imag, x.real) * (180 / math.pi if deg else 1),
     "expit": lambda x: 1 / (1 + np.exp(-1.0 * x)),
     "round": _round,
     "clip": _clip,

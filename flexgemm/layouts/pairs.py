@@ -10,6 +10,8 @@ from .base import Layout
 
 
 def _common_shape(layout: Layout, first: Any, second: Any) -> tuple[int, ...]:
+    if first is None or second is None:
+        raise TypeError(f"{type(layout).__name__} needs two arrays; an operand with only one part is a plain array")
     shapes = [tuple(map(int, part.shape)) for part in (first, second)]
     if shapes[0] != shapes[1]:
         raise ValueError(f"the parts of {type(layout).__name__} must have one shape, not {shapes[0]} and {shapes[1]}")

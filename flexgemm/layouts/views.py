@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import attrs
+import numpy as np
 
 from ..component import Array
 from .base import Layout
@@ -44,6 +45,11 @@ class Gather(Layout):
         return self.matrix[self.rows[index[:-1]], index[-1]]
 
 
+def _listed(rows: Any) -> Any:
+    """A list is no place to write to, but these are only read."""
+    return np.asarray(rows) if isinstance(rows, list) else rows
+
+
 @attrs.frozen
 class Scatter(Layout):
     """As an `out`, it sends row i of the result to `matrix[rows[i]]`. Rows that `matrix` does not have are dropped.
@@ -53,7 +59,7 @@ class Scatter(Layout):
     """
 
     matrix: Array
-    rows: Array
+    rows: Array = attrs.field(converter=_listed)
     combine: Callable[[Any, Any], Any] | None = attrs.field(
         default=None, validator=attrs.validators.optional(attrs.validators.is_callable())
     )
@@ -66,4 +72,6 @@ class Scatter(Layout):
         return (*rows, *matrix[1:])
 
     def address(self, *index: Any) -> tuple[Any, tuple[Any, ...]]:
+        if self.rows.dtype.kind not in "iu":
+            raise TypeError(f"Scatter's rows must be integers, not {self.rows.dtype}")
         return self.matrix, (self.rows[index[0]], *index[1:])

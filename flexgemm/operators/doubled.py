@@ -12,6 +12,7 @@ from ..lang.symbol import indices
 from .base import Core, Operator, Stage, Types
 
 HALF_INFINITY = 2**15 - 1  # twice this still fits 16 bits
+BEYOND = 2**17  # every 16-bit integer
 
 
 def _alternate(x: Any, padding: Any) -> list[Any]:
@@ -64,16 +65,16 @@ class Halves(Doubled):
     def _extent(self, x: Any) -> tuple[Any, Any, Any]:
         """The elements, with infinity still the largest; their least; and how far the finite ones reach from it."""
         wide = self.tropical.widened(x, i32)
-        finite, values = wide != self.infinity, np.where(wide == self.infinity, 2**17, self.sign * wide)
+        finite, values = wide != self.infinity, np.where(wide == self.infinity, BEYOND, self.sign * wide)
         least = values.min()
-        return values, least, np.maximum(np.where(finite, values, -(2**17)).max() - least, 0)
+        return values, least, np.maximum(np.where(finite, values, -BEYOND).max() - least, 0)
 
     def applies(self, a: Any, b: Any) -> Any:
         return self._extent(a)[2] + self._extent(b)[2] < HALF_INFINITY
 
     def planes(self, x: Any, types: Types) -> dict[str, Any]:
         values, least, _ = self._extent(x)
-        low, high = _alternate(np.where(values == 2**17, HALF_INFINITY, values - least), HALF_INFINITY)
+        low, high = _alternate(np.where(values == BEYOND, HALF_INFINITY, values - least), HALF_INFINITY)
         return {"words": (high << 16 | low).astype(i32), "least": least}
 
     def start(self, core: Core) -> Any:

@@ -26,12 +26,7 @@ TERM = {
     "scalar": 5.5e-6,
 }  # one multiply-add on one SM, with the whole GPU under load
 IDLE_SPEEDUP = 0.41  # the clock is that much faster when the other SMs are idle
-SMALL = {
-    "wgmma": 16,
-    "mma": 64,
-    "dmma": 32,
-    "scalar": 48,
-}  # a tile like 128 x n is slower by this times (1 / n - 1 / 192)
+SMALL = {"wgmma": 16, "mma": 64, "dmma": 32, "scalar": 48}  # 128 x n is slower by this times (1 / n - 1 / 192)
 STEP_FLOOR = 0.143
 SM_LINE, L2_LINE = 1.08e-3, 1.77e-3  # a line through one SM's port, and through L2 when every SM is asking
 MISALIGNED_SM, MISALIGNED_L2 = 1.59, {16: 1.59, 32: 1.24, 64: 1.24}  # rows that straddle lines, by their alignment

@@ -39,7 +39,7 @@ class Factors:
     types: Types
     ranges: Sequence[tuple[Symbol, ...]] = ((), ())
     condition: Symbol | None = None  # the product is computed this way only if this holds
-    is_retry: bool = False  # and the condition is that the way before gave a sum that is not finite
+    retry: "Factors | None" = None  # what runs next if a sum is not finite
     product: Symbol | None = None  # if it takes no sum, and so no pass
     planes: list[dict[Any, Symbol]] = attrs.Factory(list)  # of A as M x K, and of B as N x K
     scalars: list[dict[Any, Symbol]] = attrs.Factory(list)
@@ -77,7 +77,8 @@ class Factors:
     @property
     def symbols(self) -> list[Symbol]:
         planes = (x for group in (*self.planes, *self.scalars) for x in group.values())
-        return [*planes, *self.ranges[0], *self.ranges[1], *([] if self.condition is None else [self.condition])]
+        optional = [*([] if self.condition is None else [self.condition]), *(self.retry.symbols if self.retry else [])]
+        return [*planes, *self.ranges[0], *self.ranges[1], *optional]
 
     def inlined(self, x: Symbol) -> Symbol:
         """With the product written into it, if each of its sums has only one term."""
@@ -113,20 +114,22 @@ def _rows_by_k(x: Symbol, side: int) -> Symbol:
 
 
 def variants(plain: Factors, patterns: Sequence[Pattern | None], capability: int) -> list[Factors]:
-    """The ways to compute the product. Which of them run is decided on the device."""
+    """The ways to compute the product. Which of them runs is decided on the device."""
     if any(patterns):
         return _with_absent_elements(plain, patterns)
     shortcut = plain.operator.shortcut(_rows_by_k(plain.a, 0), _rows_by_k(plain.b, 1), capability)
     if shortcut is None:
-        return _with_retry(plain, plain.operator.retry)
+        return [_with_retry(plain, plain.operator.retry)]
     condition, faster = plain.a.graph.symbol(shortcut[0]).converted(boolean), shortcut[1]
+    if condition.ndim:
+        raise TypeError(f"a shortcut's condition must be one value, not of shape {condition.shape}; use np.all")
     ways = attrs.evolve(plain, operator=faster, condition=condition), attrs.evolve(plain, condition=~condition)
-    return [way.split() for way in ways]
+    return [_with_retry(way, way.operator.retry) for way in ways]
 
 
-def _with_retry(first: Factors, retry: Operator | None, masks: Sequence[Symbol | None] = (None, None)) -> list[Factors]:
-    retries = [] if retry is None else [attrs.evolve(first, operator=retry, is_retry=True).split(masks)]
-    return [first.split(), *retries]
+def _with_retry(first: Factors, retry: Operator | None, masks: Sequence[Symbol | None] = (None, None)) -> Factors:
+    first.retry = None if retry is None else attrs.evolve(first, operator=retry).split(masks)
+    return first.split()
 
 
 def _with_absent_elements(plain: Factors, patterns: Sequence[Pattern | None]) -> list[Factors]:
@@ -147,12 +150,11 @@ def _with_absent_elements(plain: Factors, patterns: Sequence[Pattern | None]) ->
         raise TypeError(f"{name} cannot be used with {type(operator).__name__}, which has no rule for absent elements")
     for side, pattern in enumerate(patterns):
         if pattern and pattern.is_diagonal and type(operator) in (Product, Split) and min(a.ndim, b.ndim) > 1:
-            return [
-                attrs.evolve(zeroed, product=_single_terms(a, b, masks, side, plain.batch, plain.types.accumulator))
-            ]
+            product = _single_terms(a, b, masks, side, plain.batch, plain.types.accumulator)
+            return [attrs.evolve(zeroed, product=product)]
     facing = [dtypes.part(x.dtype) for x, other in zip((b, a), patterns, strict=True) if other]
     may_fail = operator.retry is not None or (operator.is_product and any(dtype in FLOATS for dtype in facing))
-    return _with_retry(zeroed, Semiring(np.add, np.multiply, 0) if may_fail else None, masks)
+    return [_with_retry(zeroed, Semiring(np.add, np.multiply, 0) if may_fail else None, masks)]
 
 
 def _single_terms(

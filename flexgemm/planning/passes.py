@@ -77,7 +77,7 @@ def arrange(variants: Sequence[Factors], results: Sequence[Store]) -> list[Step]
             else:
                 formulas = graph.formula(*store.terms), store.monoid, graph.formula(store.place)
                 steps.append(Fold(*formulas, store.shape, store.place.shape))
-        steps += [step for stores in passes.values() for step in _passes(variants, stores)]
+        steps += [step for stores in passes.values() for way in variants for step in _passes(way, stores)]
         made = {store.makes for store in ready}
         waiting = {store: needed - made for store, needed in waiting.items() if store not in ready}
     return steps
@@ -98,21 +98,24 @@ def _redirected(result: Store, reduction: Derived) -> Symbol | None:
     return reshaped(result.place) if mine == whole else None
 
 
-def _passes(variants: Sequence[Factors], stores: list[Store]) -> list[Problem]:
-    first, last = variants[0], variants[-1]
-    graph, shape = first.a.graph, stores[0].shape
-    if not last.is_retry or 0 in shape:
-        return [_pass(factors, stores) for factors in variants if not factors.is_retry]
-    nodes = graph.nodes_in(*(term for store in stores for term in store.terms))
-    sums = [Symbol(graph, graph.add(node), shape) for node in nodes if node.op == "accumulator"]
-    magnitudes: Any = functools.reduce(np.maximum, map(abs, sums))
-    alarm: Any = ~np.isfinite(magnitudes.max())  # one instruction an element, where testing each would take three
-    (flag,) = graph.derived_in(alarm)
-    watching = [*stores, Store(flag.terms, graph.symbol(flag.tensor), flag.monoid)]
-    return [_pass(first, watching), _pass(attrs.evolve(last, condition=alarm), stores)]
+def _passes(factors: Factors, stores: list[Store]) -> list[Problem]:
+    """One pass; or one that also watches its sums, and its retry. It watches every part, so that passes agree."""
+    graph, shape, dtype = factors.a.graph, stores[0].shape, factors.types.accumulator
+    if factors.retry is None or 0 in shape:
+        return [_pass(factors, stores)]
+    uses = [x.args for x in graph.nodes_in(*(y for store in stores for y in store.terms)) if x.op == "accumulator"]
+    sums = (
+        Node("accumulator", dtype, index, part) for index in dict.fromkeys(uses) for part in range(len(factors.sums))
+    )
+    magnitudes: Any = functools.reduce(np.maximum, (abs(Symbol(graph, graph.add(node), shape)) for node in sums))
+    largest = graph.symbol(graph.scratch(dtype, [1] * len(shape)))  # cheaper to find than testing each sum
+    watching = [*stores, Store((magnitudes,), largest, Monoid(np.maximum))]
+    alarm: Any = ~np.isfinite(largest[(0,) * len(shape)])
+    retry = attrs.evolve(factors.retry, condition=alarm if factors.condition is None else alarm & factors.condition)
+    return [_pass(factors, watching), _pass(retry, stores, is_retry=True)]
 
 
-def _pass(factors: Factors, stores: list[Store]) -> Problem:
+def _pass(factors: Factors, stores: list[Store], *, is_retry: bool = False) -> Problem:
     graph, operator = factors.a.graph, factors.operator
     a, b = factors.planes
     ranges = [graph.formula(*ends) if ends else None for ends in factors.ranges]
@@ -162,7 +165,7 @@ def _pass(factors: Factors, stores: list[Store]) -> Problem:
         factors.types.accumulator,
         (ranges[0], ranges[1]),
         None if factors.condition is None else graph.formula(factors.condition),
-        factors.is_retry,
+        is_retry,
         epilogue,
         tuple(Matrix.of(graph.formula(place), shape) for store, place in places if store.monoid is None),
         tuple(

@@ -8,7 +8,7 @@ import attrs
 
 from ..component import Role
 from ..lang import Slot, Tensor, dtypes, pairs
-from ..lang.dtypes import FLOATS, INTEGERS, DType, c64
+from ..lang.dtypes import FLOATS, INTEGERS, PARTS, DType, c64
 from ..lang.formula import Node
 from ..lang.functions import promote
 from ..lang.graph import Graph
@@ -76,7 +76,9 @@ def _place(graph: Graph, out: Any, shape: tuple[int, ...], name: str, layouts: l
     if place.shape != shape:
         raise ValueError(f"{name} has shape {place.shape}, but the result has shape {shape}")
     if any(read.op != "read" for read in _reads(place)):
-        raise TypeError(f"the `address` of {name} must be an element of one of its array fields, or a pair of one type")
+        if place.dtype in PARTS:
+            raise TypeError(f"the parts of {name} must be arrays of one float type, of 16 bits or more")
+        raise TypeError(f"the `address` of {name} must be an element of one of its array fields")
     if any(isinstance(inner, Scatter) for inner in layouts[:-1]):
         raise TypeError(f"Scatter decides about repeated rows, so it cannot be inside {type(out).__name__}")
     return place

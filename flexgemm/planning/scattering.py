@@ -7,7 +7,7 @@ import numpy as np
 
 from ..kernels.scattering import SOURCE_BITS, Combining, unpacked
 from ..lang import Long, TraceError, dtypes, pairs
-from ..lang.dtypes import NARROW_FLOATS, f32, i64
+from ..lang.dtypes import FLOATS, NARROW_FLOATS, f32, i64
 from ..lang.functions import promote
 from ..lang.symbol import Symbol
 from ..layouts import Scatter
@@ -45,18 +45,20 @@ def _last_wins(matrix: Symbol, value: Symbol, sort: Sort) -> Scattered:
 def _combined(matrix: Symbol, combine: Callable[..., Any], value: Symbol, sort: Sort) -> Scattered:
     """The product goes to the workspace unrounded. Each row then takes in its sources, and is rounded once."""
     graph = value.graph
+    value = value if dtypes.part(matrix.dtype) in FLOATS else value.astype(matrix.dtype)  # integers wrap first
     dtype = promote(value.dtype, matrix.dtype)
     dtype = dtypes.like(dtype, f32) if dtypes.part(dtype) in NARROW_FLOATS else dtype
     kept = pairs.each(lambda part: graph.symbol(graph.scratch(part.dtype, value.shape)), value)
-    total = graph.accumulator(dtype, (), 0)
-    combined = returned(graph, combine(total.broadcast_to(value.shape), kept.converted(dtype)), "combine")
-    if graph.derived_in(combined):
-        raise TraceError("combine must work element by element, with no reduction")
+    total = graph.accumulator(dtype, value.shape, 0)
+    combined = returned(graph, combine(total.copy(), kept.converted(dtype)), "combine", value.shape)
+    uses = {node for node in graph.nodes_in(combined) if node.op == "accumulator"}
+    if graph.derived_in(combined) or not uses <= set(graph.nodes_in(total)):
+        raise TraceError("combine must work element by element, with no reduction and no indexing")
     rounded, places = zip(*pieces(total, matrix), strict=True)
     combining = Combining.of(
         sort.into,
         graph.formula(*matrix.converted(dtype).parts),
-        graph.formula(*combined.broadcast_to(value.shape).converted(dtype).parts),
+        graph.formula(*combined.converted(dtype).parts),
         graph.formula(*rounded),
         tuple(map(graph.formula, places)),
         matrix.shape,

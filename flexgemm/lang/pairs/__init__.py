@@ -4,19 +4,7 @@ Arithmetic on them is written out in their parts while tracing. Kernels only loa
 never see a dual one.
 """
 
-from .arithmetic import (
-    DualArray,
-    apply,
-    as_complex,
-    as_dual,
-    cast_type,
-    converted,
-    each,
-    paired,
-    parts,
-    products,
-    reduce,
-)
+from .arithmetic import DualArray, apply, as_complex, as_dual, cast_type, converted, each, paired, parts, products
 
 __all__ = [
     "DualArray",
@@ -29,5 +17,4 @@ __all__ = [
     "paired",
     "parts",
     "products",
-    "reduce",
 ]

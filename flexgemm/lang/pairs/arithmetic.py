@@ -14,7 +14,8 @@ from ..functions import promote
 from ..traced import Traced
 from . import complex, dual
 
-_LINEAR = ("sum", "mean", "add.reduce")
+_LINEAR, _OF_THE_VALUE = ("sum", "mean", "add.reduce"), ("argmax", "argmin", "any", "all")
+_EXTREMES = ("max", "min", "amax", "amin", "maximum.reduce", "minimum.reduce")
 
 
 def _rules(dtype: DType) -> ModuleType:
@@ -55,10 +56,10 @@ def each(function: Callable[[Any], Any], x: Any) -> Any:
 
 
 def _joined(types: dict[DType, DType], first: Any, second: Any) -> Any:
-    part = promote(_type(first), _type(second), float)
+    part = promote(_type(first), _type(second))
     if part in PARTS:
         raise TypeError(f"the parts of a complex or dual number must be real, not {dtypes.name(part)}")
-    return paired(types[f16 if part in FP8 else part], first, second)
+    return paired(types[part if part in types else f16 if part in FP8 else promote(part, f16)], first, second)
 
 
 def as_complex(real: Any, imag: Any) -> Any:
@@ -104,22 +105,6 @@ def apply(function: str, dtype: DType, operands: Sequence[Any]) -> Any:
     return result if result.dtype == boolean else _as(result, PARTS[dtype])
 
 
-def reduce(name: str, x: Any, *axis: Any, **options: Any) -> Any:
-    """NumPy's reduction of that name."""
-    if axis or name.endswith(".reduce"):
-        options["axis"] = axis[0] if axis else options.get("axis", 0)
-    if dtype := options.pop("dtype", None):
-        x = x.astype(dtype)
-
-    def reduction(name: str, part: Any, **changes: Any) -> Any:
-        return operator.attrgetter(name)(np)(part, **(options | changes))
-
-    if name in _LINEAR:
-        return each(lambda part: reduction(name, part), x)
-    result = _rules(x.dtype).reduce(name, x.parts, reduction)
-    return paired(x.dtype, *result) if isinstance(result, tuple) else result
-
-
 class DualArray(Traced):
     """Dual numbers in two of NumPy's arrays: what a user's functions get in `Gemm.reference`."""
 
@@ -148,12 +133,21 @@ class DualArray(Traced):
         return apply(function, promote(*map(_type, numbers)), operands)
 
     def _call(self, name: str, operands: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        if name not in (*_LINEAR, *_EXTREMES, *_OF_THE_VALUE, "logaddexp.reduce", "split"):
+            return super()._call(name, operands, options)
+
+        def numpy(part: Any, **changes: Any) -> Any:
+            return operator.attrgetter(name)(np)(part, *operands[1:], **(options | changes))
+
         if name == "split":
-            pieces = (np.split(part, *operands[1:], **options) for part in self.parts)
-            return list(map(DualArray, *pieces))
-        if name.endswith(".reduce") or name in (*_LINEAR, "prod", "max", "min", "argmax", "argmin", "any", "all"):
-            return reduce(name, *operands, **options)
-        return super()._call(name, operands, options)
+            return list(map(DualArray, numpy(self.value), numpy(self.tangent)))
+        if name in (*_LINEAR, *_OF_THE_VALUE):
+            return each(numpy, self) if name in _LINEAR else numpy(self.value)
+        kept, value = numpy(self.value, keepdims=True), numpy(self.value)
+        axes = tuple(axis for axis, extent in enumerate(kept.shape) if extent == 1)
+        weights = self.value == kept if name in _EXTREMES else np.exp(self.value - kept)
+        tangent = np.where(weights == 0, 0, weights * self.tangent).sum(axes) / weights.sum(axes)
+        return paired(self.dtype, value, np.reshape(tangent, np.shape(value)))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(np.ndarray, name):

@@ -27,18 +27,27 @@ def _divide(x: Pair, y: Pair) -> Pair:
 
 
 def _exp(x: Pair) -> Pair:
-    length = np.exp(x[0])
-    return length * np.cos(x[1]), np.where(x[1] == 0, x[1], length * np.sin(x[1]))
+    root = np.exp(0.5 * x[0])  # the length may overflow where the parts do not
+    return root * np.cos(x[1]) * root, np.where(x[1] == 0, x[1], root * np.sin(x[1]) * root)
+
+
+def _moderated(x: Pair) -> tuple[Any, Any, Any]:
+    """The parts, scaled away from the ends of float32's range; and the power of four that they were scaled by."""
+    size = np.maximum(abs(x[0]), abs(x[1]))
+    scale = np.where(size > 2.0**100, 2.0**-4, np.where(size < 2.0**-100, 2.0**40, np.ones_like(size)))
+    return x[0] * scale, x[1] * scale, scale
 
 
 def _log(x: Pair) -> Pair:
-    return np.log(np.hypot(*x)), np.arctan2(x[1], x[0])
+    real, imag, scale = _moderated(x)
+    return np.log(np.hypot(real, imag)) - np.log(scale), np.arctan2(x[1], x[0])
 
 
 def _sqrt(x: Pair) -> Pair:
-    larger = np.sqrt(0.5 * abs(x[0]) + 0.5 * np.hypot(*x))
+    real, imag, scale = _moderated(x)
+    larger = np.sqrt(0.5 * (abs(real) + np.hypot(real, imag))) / np.sqrt(scale)
     smaller = np.where(larger == 0, 0, abs(x[1]) / (2 * larger))
-    return np.where(x[0] < 0, smaller, larger), np.copysign(np.where(x[0] < 0, larger, smaller), x[1])
+    return np.where(real < 0, smaller, larger), np.copysign(np.where(real < 0, larger, smaller), imag)
 
 
 def _power(x: Pair, y: Pair) -> Pair:
@@ -94,7 +103,3 @@ def apply(function: str, *numbers: tuple[Any, ...]) -> Any:
     if function == "multiply" and len(numbers[0]) == 1:
         return apply(function, *numbers[::-1])
     return FUNCTIONS[function](*((*x, np.zeros_like(x[0]))[:2] for x in numbers))
-
-
-def reduce(name: str, x: Pair, reduction: Callable[..., Any]) -> Any:
-    raise TypeError(f"complex numbers have only sums and means, and no {name}; reduce their abs, real or imag")

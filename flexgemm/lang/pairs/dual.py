@@ -86,17 +86,3 @@ def apply(function: str, *numbers: tuple[Any, ...]) -> Any:
         return result
     varying = ((slope, x[1]) for slope, x in zip(SLOPES[function], numbers, strict=True) if len(x) > 1)
     return result, functools.reduce(np.add, (_scaled(slope(*values, result), tangent) for slope, tangent in varying))
-
-
-def reduce(name: str, x: tuple[Any, Any], reduction: Callable[..., Any]) -> Any:
-    """`reduction(name, array, **options)` works along the axes that were asked for."""
-    value, tangent = x
-    if name in ("argmax", "argmin", "any", "all"):
-        return reduction(name, value)
-    if name in ("prod", "multiply.reduce"):
-        raise TypeError(f"{name} cannot be traced for dual numbers; sum their logarithms")
-    kept = reduction(name, value, keepdims=True)
-    if name == "logaddexp.reduce":
-        return reduction(name, value), reduction("sum", _scaled(np.exp(value - kept), tangent))
-    ties = (value == kept).astype(value.dtype)
-    return reduction(name, value), reduction("sum", _scaled(ties, tangent)) / reduction("sum", ties)
