@@ -8,11 +8,11 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
+from .component import Role, map_arguments
 from .epilogues import Epilogue
 from .kernels.schedule import Schedule
 from .lang import round_up
 from .lang.dtypes import FLOATS, PARTS
-from .layouts import Dual
 from .operators import Operator
 from .spec import Gemm
 from .transforms import Transform
@@ -59,14 +59,9 @@ def _fields(case: Any, *sizes: Any) -> dict[str, Any]:
 
 def _arrays(result: Any) -> list[Any]:
     """The real arrays that make up a call's result."""
-    if isinstance(result, Dual | tuple):
-        return [
-            x
-            for item in (result if isinstance(result, tuple) else (result.value, result.tangent))
-            for x in _arrays(item)
-        ]
-    result = np.asarray(result)
-    return [result[..., None].view(PARTS[result.dtype]) if result.dtype in PARTS else result]
+    arrays: list[np.ndarray] = []
+    map_arguments(lambda x, role, name: arrays.append(np.asarray(x)), result, Role.ARRAY, "")
+    return [x[..., None].view(PARTS[x.dtype]) if x.dtype in PARTS else x for x in arrays]
 
 
 def _compare(result: np.ndarray, expected: np.ndarray, where: str) -> None:

@@ -113,10 +113,10 @@ class Skipping:
         for work in self.order.works():
             start: Any = as_value(work.k_range[0], i64)
             stop: Any = as_value(work.k_range[1], i64)
-            for low, high in (
-                reach.k_range(row) for reach, row in zip(self.reaches, work.origin, strict=True) if reach
-            ):
-                start, stop = np.maximum(start, low), np.minimum(stop, high)
+            for reach, row in zip(self.reaches, work.origin, strict=True):
+                if reach is not None:
+                    low, high = reach.k_range(row)
+                    start, stop = np.maximum(start, low), np.minimum(stop, high)
             stop = np.maximum(stop, 0)
             start = np.minimum(start, stop)
             yield attrs.evolve(work, k_range=(start.astype(i32).named("start"), stop.astype(i32).named("stop")))

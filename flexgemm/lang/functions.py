@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .dtypes import COMPLEX, DUAL, FLOATS, FP8, NARROW_FLOATS, PARTS, DType, bf16, boolean, f32, f64, i64, kind, like
+from .dtypes import COMPLEX, FLOATS, FP8, NARROW_FLOATS, PARTS, DType, bf16, boolean, f32, f64, i64, is_dual, kind, like
 
 UFUNCS: dict[str, np.ufunc] = {
     name: getattr(np, name)
@@ -59,7 +59,7 @@ def promote(*types: DType | Weak) -> DType:
     """NumPy's promotion, where a weak scalar widens nothing of its own kind."""
     strong = [t for t in types if isinstance(t, np.dtype)]
     if (pairs := [t for t in strong if t in PARTS]) or any(t is complex for t in types):
-        duals = [pair in DUAL.values() for pair in pairs] + [False for t in types if t is complex]
+        duals = [is_dual(pair) for pair in pairs] + [False for t in types if t is complex]
         if any(duals) and not all(duals):
             raise TypeError("complex and dual numbers cannot be combined")
         parts = promote(*(PARTS.get(t, t) for t in strong), float)

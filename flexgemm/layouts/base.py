@@ -56,11 +56,9 @@ def elements(layout: Layout, index: Sequence[Any]) -> Any:
     if not hasattr(layout, "element") and not hasattr(layout, "address"):
         raise TypeError(f"{type(layout).__name__} must define `element` or `address`")
     values = layout.element(*index) if hasattr(layout, "element") else addressed(layout, index)
-    return (
-        np.where(layout.stored(*index), values, np.zeros((), part(values.dtype)))
-        if hasattr(layout, "stored")
-        else values
-    )
+    if not hasattr(layout, "stored"):
+        return values
+    return np.where(layout.stored(*index), values, np.zeros((), part(values.dtype)))
 
 
 def check_nesting(layout: Layout) -> None:

@@ -19,12 +19,8 @@ from .problem import Matrix, Problem
 from .routing import inlined
 
 LINE = 128  # bytes; loads are counted in lines
-TERM = {
-    "wgmma": 3.46e-7,
-    "mma": 6e-7,
-    "dmma": 2.3e-6,
-    "scalar": 5.5e-6,
-}  # one multiply-add on one SM, with the whole GPU under load
+# One multiply-add on one SM, with the whole GPU under load.
+TERM = {"wgmma": 3.46e-7, "mma": 6e-7, "dmma": 2.3e-6, "scalar": 5.5e-6}
 IDLE_SPEEDUP = 0.41  # the clock is that much faster when the other SMs are idle
 SMALL = {"wgmma": 16, "mma": 64, "dmma": 32, "scalar": 48}  # 128 x n is slower by this times (1 / n - 1 / 192)
 STEP_FLOOR = 0.143

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 
 from .. import dtypes
 from ..dtypes import COMPLEX, DUAL, FLOATS, FP8, NARROW_FLOATS, PARTS, DType, boolean, f16, f32
-from ..functions import promote
+from ..functions import MEANINGS, promote
 from ..traced import Traced
 from . import complex, dual
 
@@ -46,7 +46,7 @@ def paired(dtype: DType, first: Any, second: Any = 0) -> Any:
         if hasattr(part, "graph"):
             return part.graph.paired(dtype, first, second)
     first, second = np.broadcast_arrays(_as(first, PARTS[dtype]), _as(second, PARTS[dtype]), subok=True)
-    return DualArray(first, second) if dtypes.is_dual(dtype) else np.stack([first, second], -1).view(dtype)[..., 0]
+    return DualArray(first, second) if dtypes.is_dual(dtype) else MEANINGS["pair"](first, second)
 
 
 def each(function: Callable[[Any], Any], x: Any) -> Any:
