@@ -15,6 +15,7 @@ from .lang.symbol import indices as indices
 from .layouts import Layout as Layout
 from .operators import Operator as Operator
 from .plan import Plan as Plan
+from .quantising import quantise as quantise
 from .spec import Gemm as Gemm
 from .transforms import Transform as Transform
 

@@ -10,6 +10,7 @@ from .backends import Target
 from .backends.cuda import compiler, printer
 from .kernels.schedule import Schedule
 from .lang import Launch
+from .operators import Operator
 from .planning.lowering import Lowered, Pass
 
 
@@ -89,6 +90,11 @@ class Plan:
         return self._first.schedule
 
     @property
+    def operator(self) -> Operator:
+        """What does the work. For the ordinary product, it depends on the types, the sizes and the precision."""
+        return self._first.problem.operator
+
+    @property
     def source(self) -> str:
         """CUDA C++, with no headers."""
         return self._main.source
@@ -113,6 +119,7 @@ class Plan:
             results = ", ".join(map(str, problem.epilogue.dtypes))
             lines += [
                 ("problem", f"M = {m}, N = {n}, K = {problem.k}" + f", in a batch of {tuple(batch)}" * bool(batch)),
+                ("operator", f"{problem.operator}" + f", in {one.panels} panels" * (one.panels > 1)),
                 ("types", f"{planes}, summed in {problem.accumulator}, stored as {results}"),
                 (
                     "schedule",

@@ -10,7 +10,6 @@ from .backends.emulator import EMULATOR
 from .calling.arguments import Arguments
 from .calling.dispatch import call
 from .plan import Plan
-from .planning.lowering import lower
 from .planning.spec import Spec
 from .reference import reference
 
@@ -27,6 +26,7 @@ class Gemm(Spec):
     precision: the least accuracy that will do: "highest", "high", "tf32" or "native".
     out_dtype: the result's type, or a tuple of them.
     schedule:  an `fg.Schedule`, whose open fields the planner fills in.
+    workspace: the most bytes that a call may take for its own use; by default a quarter of the device's memory.
     """
 
     @functools.cached_property
@@ -53,7 +53,6 @@ class Gemm(Spec):
             device = EMULATOR if arch else device_for_host_arrays()
             arguments = arguments.outlined(device)
         target = TARGETS[arch] if arch else device.target
-        posed, wanted = arguments.posed(target)
-        lowered = lower(posed.job, target, wanted)
+        _, lowered = arguments.planned(target)
         pinned = attrs.evolve(self, schedule=lowered.passes[0].schedule) if len(lowered.passes) == 1 else self
         return Plan(pinned, lowered, target)

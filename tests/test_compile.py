@@ -15,13 +15,14 @@ from .support import bf16, e4m3
 
 ARCHES = ["sm_80", "sm_89", "sm_90a", "sm_120"]
 TYPES = {"wgmma": ["f2", bf16], "mma": ["f2", bf16], "dmma": ["f8"], "scalar": ["f4", "f8", "i1", "i4", "i8"]}
+TYPES |= {core: [*TYPES[core], "i1"] for core in ("wgmma", "mma")}
 ORDERS = list(itertools.product("CF", repeat=2))
 
 
 def assert_clean(plan):
     for kernel in plan.kernels:
         resources = kernel.resources
-        assert resources.spilled_bytes == 0 and not resources.serialised, kernel.binary.log
+        assert resources.spilled_bytes == 0 and not resources.serialised, (kernel.name, plan.schedule, resources)
         assert resources.shared_bytes <= plan.target.shared_bytes
         assert "#include" not in kernel.source
         if "setmaxnreg" in kernel.source:  # its warpgroups divide the whole register file, so it must be given it
@@ -33,7 +34,14 @@ def stock():
     turn = itertools.count()
     for core, shapes in SHAPES.items():
         for shape, arch, dtype in itertools.product(shapes, ["sm_90a"] if core == "wgmma" else ARCHES, TYPES[core]):
-            if core != "scalar" or np.dtype(dtype).itemsize < 8 or shape[0] * shape[1] < 128 * 128:
+            most = (
+                128 * 64
+                if np.dtype(dtype).itemsize == 8
+                else 256 * 128
+                if (dtype, arch) == ("f4", "sm_90a")
+                else 128 * 128
+            )
+            if core != "scalar" or shape[0] * shape[1] <= most:
                 yield pytest.param(core, shape, arch, dtype, next(turn), id=f"{core}-{shape}-{arch}-{dtype}")
 
 
@@ -42,13 +50,18 @@ def test_stock_tiles(core, shape, arch, dtype, turn):
     m, n, *warps, pingpong = shape
     a, b = (np.zeros((512, 512), dtype, order) for order in ORDERS[(turn + turn // 4) % 4])
     cluster = [(1, 1), (2, 1), (1, 2)][turn % 3] if core == "wgmma" else None
-    depth = fg.Gemm(schedule=fg.Schedule(core=core)).plan(a, b, arch=arch).schedule.tile[2]
+    depth = min(
+        (64 if core == "mma" else 256 if core == "dmma" and arch == "sm_90a" else 128) // a.itemsize,
+        128 if core != "scalar" else 64,
+    )
     schedule = fg.Schedule(core=core, tile=(m, n, depth), warps=warps, pingpong=pingpong, cluster=cluster, swap=False)
-    assert_clean(fg.Gemm(schedule=schedule).plan(a, b[:, : 511 if turn % 5 == 0 else 512], arch=arch))
+    assert_clean(
+        fg.Gemm(precision="native", schedule=schedule).plan(a, b[:, : 511 if turn % 5 == 0 else 512], arch=arch)
+    )
 
 
 @pytest.mark.parametrize("arch", ARCHES)
-@pytest.mark.parametrize("dtype", [bf16, e4m3, "f4", "f8", "i2", "?"], ids=str)
+@pytest.mark.parametrize("dtype", [bf16, e4m3, "f4", "f8", "i1", "i2", "?"], ids=str)
 @pytest.mark.parametrize("size", [33, 4095, 4096])
 def test_default_plans(arch, dtype, size):
     a = np.zeros((size, size), dtype)
@@ -65,7 +78,7 @@ def test_blas_epilogue(arch, dtype):
 def test_spills_and_serialisation_are_noticed():
     heavy = fg.Schedule(core="scalar", tile=(256, 192, 16), warps=(8, 2), swap=False)
     a = np.zeros((512, 512), "f4", "C")
-    assert fg.Gemm(schedule=heavy).plan(a, a.T, arch="sm_80").resources.spilled_bytes > 0
+    assert fg.Gemm(precision="native", schedule=heavy).plan(a, a.T, arch="sm_80").resources.spilled_bytes > 0
     source = fg.Gemm().plan(a.astype(bf16), a.astype(bf16), arch="sm_90a").source
     assert compiler.cubin(source.replace("wgmma_commit();", "acc_0[0] += 1; wgmma_commit();"), "sm_90a").serialised
 

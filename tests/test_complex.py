@@ -64,7 +64,8 @@ def test_mixed_types_promote(left, right, result, rng):
 def test_a_real_operand_halves_the_products(rng):
     z, x = small(rng, (32, 32), c32), small(rng, (32, 32))
     real, mixed, both = (
-        fg.Gemm().plan(*pair, arch="sm_80").source.count(" mma_m16n8k16_f16") - 1 for pair in [(x, x), (x, z), (z, z)]
+        fg.Gemm().plan(*pair, arch="sm_80").source.count(" mma_m16n8k16_f32_f16_f16") - 1
+        for pair in [(x, x), (x, z), (z, z)]
     )
     assert (mixed, both) == (2 * real, 4 * real)
 

@@ -41,7 +41,7 @@ def test_the_product_rule_on_every_core(core, swap, rng):
 def test_there_are_three_products_or_two_with_a_constant(rng):
     x = small(rng, (32, 32))
     plans = (fg.Gemm().plan(*pair, arch="sm_80") for pair in [(x, x), (x, Dual(x, x)), (Dual(x, x), Dual(x, x))])
-    real, mixed, both = (plan.source.count(" mma_m16n8k16_f16") - 1 for plan in plans)
+    real, mixed, both = (plan.source.count(" mma_m16n8k16_f32_f16_f16") - 1 for plan in plans)
     assert (mixed, both) == (2 * real, 3 * real)
 
 

@@ -15,7 +15,7 @@ from flexgemm.backends.cuda import compiler, printer
 from flexgemm.backends.emulator import EMULATOR
 from flexgemm.backends.emulator.program import lay_out
 from flexgemm.lang import Tile, TileLayout, arange, dtypes, ir, isa, when
-from flexgemm.lang.isa import barriers, copies, dpx, matrix, memory, threads, wgmma
+from flexgemm.lang.isa import barriers, convert, copies, dpx, matrix, memory, threads, wgmma
 from flexgemm.lang.isa.approximate import approximate_divide, flushing_exp2, flushing_reciprocal
 
 from .support import bf16, describe, e4m3, e5m2, exact, run, small
@@ -78,6 +78,40 @@ def approximations():
 
     x = np.arange(-16, 16, dtype="f4") * 0.75
     exercise(approximate, 1, [x], np.float16([np.exp2(x), 1 / (x + 99), x / 3, x / 7]))
+
+
+def pair_arithmetic(dtype):
+    def packed_pairs(x, out):
+        t = lang.thread_index()
+        out[0, t] = convert.fma_pairs(dtype)(x[0, t], x[1, t], x[2, t])
+        out[1, t] = convert.and_or(x[0, t], x[1, t], x[2, t])
+
+    halves = RNG.standard_normal((3, 64)).astype(dtype)
+    x, (a, b, c) = halves.view("u4"), halves.astype("f8")
+    exercise(packed_pairs, 1, [x], np.stack([(a * b + c).astype(dtype).view("u4"), x[0] & x[1] | x[2]]), dtype)
+
+
+def tf32_rounding():
+    def round_to_tf32(x, x_map, out):
+        t, tile, full = lang.thread_index(), new_tile("f4", (8, 32), 1), lang.allocate(8, 8)
+        with when(t == 0):
+            barriers.mbarrier_init(full, 1)
+            barriers.mbarrier_publish()
+            barriers.mbarrier_expect(full, 1024)
+            copies.tma_load(2)(tile.address, full, x_map, 0, 0)
+        lang.sync_block()
+        barriers.mbarrier_wait(full, 0)
+        out[0, t] = tile[0, t]
+        out[1, t] = convert.round_tf32(x[0, t]).view("f4")
+
+    def tensor_map(pointer):
+        return lang.TensorMap(pointer, 4, (32, 8), (128,), (32, 8), tf32=True)
+
+    steps = np.arange(30) / 4  # in units of the last place, so every fourth is a tie
+    x, even, away = (
+        np.float32([*(1 + y * 2**-10), np.inf, np.nan]) for y in (steps, np.rint(steps), (steps + 0.5) // 1)
+    )
+    exercise(round_to_tf32, 1, [np.tile(x, (8, 1)), tensor_map], np.stack([even, away]))
 
 
 def dynamic_programming():
@@ -229,13 +263,43 @@ def warp_product(dtype):
         row, pair = lang.lane_index() // 4, lang.lane_index() % 4 * 2 + arange(2)
         m, h = arange(4)[:, None], arange(2)[:, None]
         d = lang.variable(c[row + 8 * h, pair].reshape(4))
-        matrix.mma(dtype)(
+        matrix.mma(dtype, dtype)(
             d, a[row + m % 2 * 8, pair + m // 2 * 8].view("u4")[:, 0], b[row, pair + 8 * h].view("u4")[:, 0]
         )
         out[row + 8 * h, pair] = d.reshape(2, 2)
 
     a, b, c = small(RNG, (16, 16), dtype), small(RNG, (8, 16), dtype), small(RNG, (16, 8), "f4")
     exercise(mma, 1, [a, b, c], np.float32(exact(a, b.T) + c), dtype)
+
+
+def narrow_products(a_type, b_type):
+    """Types other than the 16-bit ones, by both instructions. The bits of a float32 past tf32's are dropped."""
+
+    def narrow_mma(a, b, out):
+        lang.configure(threads=128)
+        tiles = new_tile(a_type, (64, k), 1), new_tile(b_type, (16, k), 1)
+        for tile, x in zip(tiles, (a, b), strict=True):
+            fill(tile, x, 128)
+        rows, lane, r = lang.warp_index() * 16, lang.lane_index(), arange(8)
+        left, right = (
+            matrix.load_matrices(4, False)(t.matrix_rows(at, 0, down=at is rows))
+            for t, at in zip(tiles, (rows, 0), strict=True)
+        )
+        sums = [lang.variable(0, out.dtype, shape=(8,)) for _ in range(2)]
+        matrix.mma(a_type, b_type)(sums[0].reshape(2, 4), left, right.reshape(2, 2))
+        wgmma.wgmma_fence()
+        wgmma.wgmma(a_type, b_type, 16, True, True)(
+            sums[1], *(wgmma.descriptor(t.address, 32, 16) for t in tiles), False
+        )
+        wgmma.products.commit()
+        wgmma.products.wait()
+        for which, d in enumerate(sums):
+            out[which, rows + lane // 4 + r // 2 % 2 * 8, r // 4 * 8 + lane % 4 * 2 + r % 2] = wgmma.collect(d.dtype)(d)
+
+    k = 32 // a_type.itemsize
+    a, b = small(RNG, (64, k), a_type), small(RNG, (16, k), b_type)
+    expected = np.stack([exact(a, b.T)] * 2).astype(matrix.sum_type(a_type))
+    exercise(narrow_mma, 1, [a * (1 + 2**-11) if a_type == "f4" else a, b], expected, a_type, b_type)
 
 
 def double_product(hopper):
@@ -271,11 +335,11 @@ def warpgroup_product(dtype, n, k, a_inner, b_inner, sign=1, in_registers=False)
                     )
                     for t in tiles
                 ]
-                multiply = wgmma.wgmma(dtype, n, None if in_registers else bool(a_inner), bool(b_inner), sign)
+                multiply = wgmma.wgmma(dtype, dtype, n, None if in_registers else bool(a_inner), bool(b_inner), sign)
                 multiply(d, held[step // 16] if in_registers else descriptors[0], descriptors[1], step > 0)
             wgmma.products.commit()
             wgmma.products.wait()
-            d = wgmma.collect(d)
+            d = wgmma.collect(d.dtype)(d)
             lane, r = lang.lane_index(), arange(n // 2)
             out[lang.thread_index() // 32 * 16 + lane // 4 + r // 2 % 2 * 8, r // 4 * 8 + lane % 4 * 2 + r % 2] = d
 
@@ -289,6 +353,7 @@ for dtype in (np.dtype("f2"), bf16, e4m3, e5m2):
     conversions(dtype)
 approximations()
 dynamic_programming()
+tf32_rounding()
 for size in (1, 2, 4, 8, 16):
     plain_accesses(size)
 for space in ("global", "shared"):
@@ -301,6 +366,9 @@ for options in itertools.product((0, 1), (1, 2, 4)):
     matrix_moves(*options)
 for dtype in (np.dtype("f2"), bf16):
     warp_product(dtype)
+    pair_arithmetic(dtype)
+for pair in [(e4m3, e5m2), ("i1", "u1"), ("u1", "i1"), ("f4", "f4")]:
+    narrow_products(*map(np.dtype, pair))
 for hopper in (False, True):
     double_product(hopper)
 for (dtype, n, k), *inners in itertools.product(

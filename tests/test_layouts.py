@@ -7,7 +7,7 @@ import pytest
 import flexgemm as fg
 from flexgemm.layouts import Banded, Diagonal, Gather, Symmetric, Transposed, Triangular, Zero
 from flexgemm.operators import MinPlus
-from flexgemm.planning import factors
+from flexgemm.planning import variants
 from flexgemm.testing import check
 
 from .support import assert_same, exact, small
@@ -82,7 +82,7 @@ def test_a_narrow_band_is_never_written_out():
 @pytest.mark.parametrize("lower", [False, True])
 def test_packing_skips_only_what_the_tiles_skip(order, lower, rng, monkeypatch):
     """An unwritten element that was loaded would be a NaN, which the retry would hide. So it is taken away."""
-    monkeypatch.setattr(factors, "_with_retry", lambda first, *retry: first.split())
+    monkeypatch.setattr(variants, "_with_retry", lambda first, *retry: first.split())
     a, b = small(rng, (203, 203), order=order), small(rng, (203, 8))
     spec = fg.Gemm(schedule=fg.Schedule(core="mma", tile=(48, 16, 32), warps=(1, 1), pack=True, swap=False))
     assert_same(spec(Triangular(a, lower), b), exact((np.tril if lower else np.triu)(a), b))

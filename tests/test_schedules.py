@@ -35,7 +35,7 @@ def test_every_transpose_is_loaded_directly(core, orders, dtype, swap, rng):
     plan = checked_product(*operands(rng, 136, 200, 152, dtype, orders), schedule=fg.Schedule(core=core, swap=swap))
     assert len(plan.kernels) == 1
     assert ("wgmma.mma_async" in plan.source) == (core == "wgmma")
-    assert ("cp.async.bulk.tensor" if core == "wgmma" else "cp.async.cg") in plan.source
+    assert ("cp.async.bulk.tensor" if plan.schedule.loop == "specialised" else "cp.async.cg") in plan.source
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def test_routes_out(core, swap, dtype, strides, rng):
     plan = checked_product(
         a, b, dtype=dtype, out_dtype=dtype, strides=strides, schedule=fg.Schedule(core=core, swap=swap)
     )
-    assert ("tma_store" in plan.source) == (core == "wgmma" and strides in [(96, 1), (1, 80)])
+    assert ("tma_store" in plan.source) == (plan.schedule.loop == "specialised" and strides in [(96, 1), (1, 80)])
 
 
 @pytest.mark.parametrize("core", CORES)
@@ -139,7 +139,8 @@ def test_batches_broadcast(core, k, rng):
 def test_layouts_of_shared_memory(core, shared, orders, rng):
     a, b = operands(rng, 72, 136, 88, "f2", orders)
     plan = checked_product(a, b, schedule=fg.Schedule(core=core, shared=shared, tile=(64, 64, 64)))
-    assert plan.source != fg.Gemm(schedule=attrs.evolve(plan.schedule, shared=Swizzled())).plan(a, b).source
+    default = fg.Gemm(schedule=attrs.evolve(plan.schedule, shared=Swizzled())).plan(a, b)
+    assert (plan.source == default.source) == ((core, orders, shared) == ("scalar", "FC", Padded(0)))
 
 
 @attrs.frozen
@@ -223,3 +224,16 @@ def test_illegal_schedules_are_refused_with_the_rule(fields, message):
     a = np.ones((64, 64), "f2")
     with pytest.raises(ValueError, match=message):
         fg.matmul(a, a, schedule=fg.Schedule(**fields))
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(("dtype", "order"), [("f2", "C"), ("f2", "F"), ("f4", "C"), ("i1", "F")])
+@pytest.mark.parametrize("swap", [False, True])
+@pytest.mark.parametrize("heavy", [False, True])
+def test_a_full_operand_comes_through_the_ring(dtype, order, swap, heavy, rng):
+    a, b, c = *operands(rng, 528, 464, 72), small(rng, (2, 528, 464), dtype)
+    c = c if order == "C" else c.mT.copy().mT
+    schedule = fg.Schedule(core="wgmma", tile=(128, 160, 64), warps=(8, 1), cluster=(2, 1), pingpong=False, swap=swap)
+    epilogue = (lambda acc, c: acc + c + np.tanh(acc * 0) + np.log1p(acc * 0)) if heavy else np.add
+    plan = checked_product(np.stack([a, -a]), b, c, epilogue=epilogue, schedule=schedule)
+    assert "load_global" not in plan.source

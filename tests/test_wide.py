@@ -119,4 +119,4 @@ def test_float64_by_other_routes(order, fields, rng):
 def test_default_plans_do_not_spill(arch, size):
     x = np.zeros((size, size), "f4")
     assert_clean(fg.Gemm(operator=Split()).plan(x, x, arch=arch))
-    assert_clean(fg.Gemm(schedule=fg.Schedule(core="dmma")).plan(precise(x), precise(x).T, arch=arch))
+    assert_clean(fg.Gemm().plan(precise(x), precise(x).T, arch=arch))

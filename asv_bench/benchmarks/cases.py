@@ -9,6 +9,7 @@ from .case import OURS, Case, Trial
 from .components import pairs, semirings, structured
 from .data import operands, product_error
 from .fusion import fused, paper
+from .number_types import dgemm, double, fp8, int8, single, weights
 
 TRANSPOSES = ("NN", "NT", "TN", "TT")  # of row-major A and B; a linear layer is NT
 
@@ -36,9 +37,8 @@ def product(
         a, b = operands(m, n, k, dtype, transposes)
         return Trial({OURS: lambda: fg.matmul(a, b), "cuBLAS": lambda: torch.matmul(a, b)}, product_error(a, b))
 
-    size, operations = int(dtype.lstrip("bcf")) // 8, (8 if dtype[0] == "c" else 2) * m * n * k
     group = f"{label} {m} x {n} x {k}".strip()
-    return Case(family, group, f"{dtype} {transposes}", build, operations, size * (m * k + k * n + m * n), clock=clock)
+    return Case(family, group, f"{dtype} {transposes}", build, 2 * m * n * k, 2 * (m * k + k * n + m * n), clock=clock)
 
 
 def _halves(family: str, label: str, m: int, n: int, k: int) -> Iterator[Case]:
@@ -74,14 +74,6 @@ def mixed(draw: random.Random | None) -> Iterator[Case]:
         yield product("mixed", "", *sizes, "bf16", draw.choice(TRANSPOSES))
 
 
-def wide(draw: random.Random | None) -> Iterator[Case]:
-    """float32 and float64, real and complex."""
-    for dtype, n in itertools.product(
-        ("f32", "f64", "c64", "c128"), (draw.randrange(512, 4097),) if draw else (1024, 4096)
-    ):
-        yield product("wide", dtype, n, n, n, dtype, "NN")
-
-
 def host(draw: random.Random | None) -> Iterator[Case]:
     """The time that a warm call takes to return, with the GPU keeping up."""
     n = 8 * draw.randrange(8, 64) if draw else 256
@@ -89,9 +81,10 @@ def host(draw: random.Random | None) -> Iterator[Case]:
     yield product("host", "two launches", n + 1, n + 1, 1025, "bf16", "NN", clock="host")
 
 
+NUMBERS = single, double, dgemm, int8, fp8, weights
 FAMILIES = {
     family.__name__: family
-    for family in (squares, llama, odd, mixed, wide, fused, paper, structured, pairs, semirings, host)
+    for family in (squares, llama, odd, mixed, fused, paper, structured, pairs, semirings, *NUMBERS, host)
 }
 
 

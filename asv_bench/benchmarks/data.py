@@ -12,22 +12,37 @@ TYPES = {
     "f64": "float64",
     "c64": "complex64",
     "c128": "complex128",
+    "e4m3": "float8_e4m3fn",
 }
 
 
-def product_error(a: Any, b: Any) -> Callable[[Any], float]:
-    """The worst element, against a product in a wider type, in units of one rounding of the result and of its sum."""
+def product_error(a: Any, b: Any, slack: float = 1, dtype: Any = None) -> Callable[[Any], float]:
+    """The worst element, against a product in a wider type, in units of one rounding of the result and of its sum.
+
+    `dtype` is the result's, if not `a`'s. `slack` widens the sum's part, for a method that is meant to be coarser.
+    """
     import torch
 
-    half = a.element_size() == 2
+    limits = torch.finfo(dtype or a.dtype)
+    half = limits.bits == 16
     wide = torch.float32 if half else torch.promote_types(a.dtype, torch.float64)
     product = functools.cache(lambda: a.to(wide) @ b.to(wide))
 
     def error(result: Any) -> float:
-        unit = torch.finfo(a.dtype).eps * (product().abs() + math.sqrt(a.shape[1]) * (1 if half else 256))
+        unit = limits.eps * (product().abs() + slack * math.sqrt(a.shape[1]) * (1 if half else 256))
         return float(((result - product()).abs() / unit).max())
 
     return error
+
+
+def with_tf32(a: Any, b: Any) -> Any:
+    import torch
+
+    torch.backends.cuda.matmul.allow_tf32 = True
+    try:
+        return a @ b
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = False
 
 
 def operands(m: int, n: int, k: int, dtype: str, transposes: str) -> tuple[Any, Any]:

@@ -11,6 +11,7 @@ from .case import OURS, Case
 
 ROUNDS = 20
 SAMPLE_SECONDS = 1e-3  # roughly, for one replay of a graph
+LONG_SECONDS = 8e-3  # a replay that takes longer evens out the clock by itself, and gets fewer rounds
 RIDGE = 250  # operations a byte, under which a case is bound by memory and so is timed with a cold L2
 HOST_CALLS = 200
 PEER_ERROR = 8  # cuBLAS may round its partial sums to the result's type
@@ -92,7 +93,7 @@ def measure(case: Case) -> dict[str, float]:
     import torch
 
     torch.manual_seed(0)
-    cold = case.clock == "device" and case.operations < RIDGE * case.bytes
+    cold = case.clock == "device" and case.operations < RIDGE * case.bytes if case.cold is None else case.cold
     cache = torch.cuda.get_device_properties().L2_cache_size
     trials = [case.build() for _ in range(min(math.ceil(3 * cache / case.bytes), 1024) if cold else 1)]
     for name, contender in trials[0].contenders.items():
@@ -103,7 +104,8 @@ def measure(case: Case) -> dict[str, float]:
         return race({name: host_timer(call) for name, call in trials[0].contenders.items()})
     estimate = max(case.operations / 6e14, case.bytes / 3e12, 1e-5)
     turns = trials * max(1, round(SAMPLE_SECONDS / estimate / len(trials)))
-    times = race({name: device_timer([trial.contenders[name] for trial in turns]) for name in trials[0].contenders})
+    timers = {name: device_timer([trial.contenders[name] for trial in turns]) for name in trials[0].contenders}
+    times = race(timers, ROUNDS if timers[OURS]() * len(turns) < LONG_SECONDS else ROUNDS // 5)
     if torch.cuda.memory_reserved() > torch.cuda.get_device_properties().total_memory / 2:
         torch.cuda.empty_cache()  # what the graphs held
     return times

@@ -52,7 +52,32 @@ class Mixed(_Family):
         return self.measured()
 
 
-class Wide(_Family):
+class Single(_Family):
+    def setup_cache(self) -> Times:
+        return self.measured()
+
+
+class Double(_Family):
+    def setup_cache(self) -> Times:
+        return self.measured()
+
+
+class Dgemm(_Family):
+    def setup_cache(self) -> Times:
+        return self.measured()
+
+
+class Int8(_Family):
+    def setup_cache(self) -> Times:
+        return self.measured()
+
+
+class Fp8(_Family):
+    def setup_cache(self) -> Times:
+        return self.measured()
+
+
+class Weights(_Family):
     def setup_cache(self) -> Times:
         return self.measured()
 

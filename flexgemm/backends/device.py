@@ -16,6 +16,7 @@ class Target:
     arch: str  # as NVRTC names it
     sms: int
     shared_bytes: int  # the most that one block may have
+    memory_bytes: int
 
     @property
     def capability(self) -> int:
@@ -35,12 +36,12 @@ class Target:
 TARGETS = {
     target.arch: target
     for target in (
-        Target("sm_80", 108, 163 * 1024),
-        Target("sm_86", 82, 99 * 1024),
-        Target("sm_89", 128, 99 * 1024),
-        Target("sm_90a", 132, 227 * 1024),
-        Target("sm_100", 148, 227 * 1024),
-        Target("sm_120", 170, 99 * 1024),
+        Target("sm_80", 108, 163 * 1024, 40 * 2**30),
+        Target("sm_86", 82, 99 * 1024, 24 * 2**30),
+        Target("sm_89", 128, 99 * 1024, 24 * 2**30),
+        Target("sm_90a", 132, 227 * 1024, 80 * 2**30),
+        Target("sm_100", 148, 227 * 1024, 180 * 2**30),
+        Target("sm_120", 170, 99 * 1024, 32 * 2**30),
     )
 }
 

@@ -1,6 +1,7 @@
 """A call's arguments: checked, and reduced to what planning sees."""
 
 import itertools
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -18,6 +19,7 @@ from ..kernels.schedule import Schedule
 from ..lang import Long, Slot, Tensor
 from ..lang.dtypes import f64
 from ..lang.tensor import Conjugated
+from ..planning.lowering import Lowered, lower
 from ..planning.posing import Posed, pose
 from ..planning.spec import Spec
 from .fingerprint import Volatile, fingerprint
@@ -127,6 +129,20 @@ class Arguments:
         words: list[Any] = []
         self.map(lambda x, role, name: READERS[type(x)](x, words))
         return words
+
+    def planned(
+        self, target: Target, available: float = math.inf, check: Callable[[int], None] = lambda operations: None
+    ) -> tuple[Posed, Lowered]:
+        """Within the spec's bound on the workspace, and the bytes `available`: whole, in panels, or with no packing."""
+        (posed, wanted), asked = self.posed(target), self.values.get("workspace")
+        check(posed.job.operations)
+        bound = int(min(target.memory_bytes // 4 if asked is None else asked, available))
+        lowered = lower(posed.job, target, wanted, bound)
+        if lowered.workspace_bytes > bound and wanted == Schedule():
+            return Arguments(self.values | {"schedule": Schedule(pack=False)}).planned(target, available, check)
+        if asked is not None and lowered.workspace_bytes > asked:
+            raise ValueError(f"workspace is {asked:,} bytes, but this product needs {lowered.workspace_bytes:,}")
+        return posed, lowered
 
     def posed(self, target: Target) -> tuple[Posed, Schedule]:
         """The problem, and what was asked of its schedule."""

@@ -1,5 +1,6 @@
 """A warm call is a dictionary look-up and a launch. Any other is first checked, planned, and remembered."""
 
+import math
 from typing import Any
 
 from ..interop import UNREADY
@@ -7,7 +8,7 @@ from ..interop.base import stream_handle
 from .arguments import Arguments
 from .fingerprint import Volatile
 from .keys import READERS, read_static
-from .prepared import DeviceCall, HostCall
+from .prepared import DeviceCall, HostCall, OutOfMemory
 
 MAX_CALLS = 4096
 _calls: dict[Any, DeviceCall | HostCall] = {}
@@ -26,22 +27,26 @@ def call(a: Any, b: Any, operands: tuple[Any, ...], fields: dict[str, Any], out:
             key = (*key, READERS[type(out)](out, words))
     except Volatile:
         key = None
-    prepared = _calls.get(key)
-    if prepared is None:
-        return _cold_call(Arguments.of(a, b, operands, fields, out), stream, key)
-    if stream is None:
-        return prepared.run(words, out)
-    with prepared.on_stream(stream_handle(stream)):
-        return prepared.run(words, out)
+    prepared, available = _calls.get(key), math.inf
+    while True:
+        try:
+            if prepared is None:
+                return _cold_call(Arguments.of(a, b, operands, fields, out), stream, key, available)
+            if stream is None:
+                return prepared.run(words, out)
+            with prepared.on_stream(stream_handle(stream)):
+                return prepared.run(words, out)
+        except OutOfMemory as failure:
+            prepared, (available,) = None, failure.args
 
 
-def _cold_call(given: Arguments, stream: Any, key: Any) -> Any:
+def _cold_call(given: Arguments, stream: Any, key: Any, available: float) -> Any:
     arguments = given.checked()
     home = arguments.home()
     handle = None if stream is None else stream_handle(stream)
     with home.on_stream(handle):
         arguments = arguments.map_arrays(lambda found: found.framework.resolved(found.array))
-        prepared = HostCall(arguments, home) if home.device is None else DeviceCall(arguments, home)
+        prepared = (HostCall if home.device is None else DeviceCall)(arguments, home, available)
         if key is not None and not _is_unready(key):
             if len(_calls) >= MAX_CALLS:
                 _calls.clear()

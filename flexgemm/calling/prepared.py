@@ -10,27 +10,27 @@ from ..backends import Device, Program, device_for_host_arrays
 from ..component import Role, map_arguments
 from ..interop.mirror import FRAMEWORK as MIRRORS
 from ..interop.mirror import Mirror, Uploads
-from ..kernels.schedule import Schedule
 from ..lang.dtypes import u8
 from ..memo import memoised
 from ..planning.aliasing import Hazard, hazards, overlaps_itself
-from ..planning.lowering import lower
-from ..planning.problem import Job
+from ..planning.lowering import Lowered
 from .arguments import Arguments, Found
 
 
+class OutOfMemory(Exception):
+    """A temporary could not be allocated, and nothing was launched. Its argument is the bound to plan again with."""
+
+
 @memoised
-def _loaded(job: Job, device: Device, wanted: Schedule) -> tuple[Program, int]:
-    device.check_size(job.operations)
-    lowered = lower(job, device.target, wanted)
-    return device.load(lowered.launches), lowered.workspace_bytes
+def _loaded(lowered: Lowered, device: Device) -> Program:
+    return device.load(lowered.launches)
 
 
 class DeviceCall:
-    def __init__(self, arguments: Arguments, home: Found) -> None:
+    def __init__(self, arguments: Arguments, home: Found, available: float) -> None:
         framework, like, device = home.framework, home.array, home.device
         assert device is not None
-        posed, wanted = arguments.posed(device.target)
+        posed, lowered = arguments.planned(device.target, available, device.check_size)
         given, new = ((), posed.written) if arguments.values["out"] is None else (posed.written, ())
         if any(map(overlaps_itself, given)):
             raise ValueError("out has elements that share their memory, as a broadcast array does")
@@ -39,7 +39,9 @@ class DeviceCall:
         self.written = [tensor.pointer.index for tensor in given]
         self.device, self.note_written = device, _noter(arguments, self.written)
         self.assembled = posed.assembled if posed.several or len(new) > 1 else None
-        self.launch, workspace_bytes = _loaded(posed.job, device, wanted)
+        self.launch, workspace_bytes = _loaded(lowered, device), lowered.workspace_bytes
+        self.smaller = workspace_bytes // 2
+        self.out_of_memory = framework.out_of_memory if 0 < workspace_bytes <= available else ()
         self.pointer = framework.pointer
         self.current_stream, self.on_stream = framework.stream_getter(like), framework.stream_setter(like)
         self.allocate_results = [framework.allocator(like, tuple(map(int, x.shape)), x.dtype) for x in new]
@@ -59,11 +61,14 @@ class DeviceCall:
                 words.append(self.pointer(result))
             out = result if self.assembled is None else self.assembled(results)
         else:
-            results = self._protect_inputs(words, stream)
             self.note_written(out)
-        if self.allocate_workspace is not None:
-            workspace = self.allocate_workspace()
-            words.append(self.pointer(workspace))
+        try:
+            copies = self._protect_inputs(words, stream) if self.written else None  # noqa: F841
+            if self.allocate_workspace is not None:
+                workspace = self.allocate_workspace()
+                words.append(self.pointer(workspace))
+        except self.out_of_memory:
+            raise OutOfMemory(self.smaller) from None
         self.launch(words, stream)
         return out
 
@@ -86,10 +91,10 @@ class DeviceCall:
 class HostCall:
     """Mirrors the arrays on a device, makes the call there, and brings back what it wrote."""
 
-    def __init__(self, arguments: Arguments, home: Found) -> None:
+    def __init__(self, arguments: Arguments, home: Found, available: float) -> None:
         self.device = device_for_host_arrays()
         anchor = Found(Mirror.outline(np.empty(0), self.device), home.name, MIRRORS)
-        self.inner = DeviceCall(arguments.outlined(self.device), anchor)
+        self.inner = DeviceCall(arguments.outlined(self.device), anchor, available)
         self.on_stream, self.from_numpy = self.inner.on_stream, home.framework.from_numpy
         self.written, self.note_written = self.inner.written, _noter(arguments, self.inner.written)
         # A plain `out` is wholly overwritten, and need not be sent. A layout may leave some of its elements alone.

@@ -20,6 +20,7 @@ class ArrayInfo(NamedTuple):
 
 class Framework:
     name: str
+    out_of_memory: type[Exception] = MemoryError  # what its allocator raises
 
     # Any of its arrays
 
@@ -46,6 +47,10 @@ class Framework:
     def to_numpy(self, x: Any) -> np.ndarray:
         """A view of a host array, or a copy of a device array."""
         raise NotImplementedError
+
+    def beside(self, like: Any, x: np.ndarray) -> Any:
+        """A copy or a view of `x`, as an array of this kind on `like`'s device."""
+        return self.from_numpy(x)
 
     def written(self, x: Any) -> None:
         """Note that the array's elements have been changed."""

@@ -38,6 +38,10 @@ class CuPy(Framework):
         array: np.ndarray = cupy.asnumpy(x)
         return array
 
+    def beside(self, like: Any, x: np.ndarray) -> Any:
+        with like.device:
+            return cupy.asarray(x)
+
     def info(self, x: Any) -> ArrayInfo:
         return ArrayInfo(
             dtypes.supported(x.dtype, "an array"), x.shape, tuple(stride // x.itemsize for stride in x.strides)

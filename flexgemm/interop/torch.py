@@ -35,6 +35,7 @@ def _has_tangent(x: Any) -> bool:
 
 class Torch(Framework):
     name = "PyTorch"
+    out_of_memory = torch.cuda.OutOfMemoryError
     pointer = staticmethod(torch.Tensor.data_ptr)
 
     def read(self, x: Any, words: list[Any]) -> object:
@@ -79,6 +80,9 @@ class Torch(Framework):
         bits = x.detach().cpu().resolve_neg().resolve_conj().view(_TORCH_TYPES[_CARRIERS[dtype.itemsize]])
         array: np.ndarray = bits.numpy().view(dtype)
         return array
+
+    def beside(self, like: Any, x: np.ndarray) -> Any:
+        return self.from_numpy(x).to(like.device)
 
     def written(self, x: Any) -> None:
         torch.autograd.graph.increment_version(x)  # so that autograd refuses a stale copy that it saved

@@ -30,6 +30,7 @@ class Folding:
     results: Any
     count: Any  # of terms in each result
     sharers: int  # threads that work on one result
+    abreast: int  # results that neighbouring threads take, before the next of each one's sharers
     run: int  # if nothing is reduced, the neighbours along the last axis that count as one result
 
     @classmethod
@@ -43,13 +44,15 @@ class Folding:
         results, count = math.prod(into) // run, math.prod(reduced)
         # Neighbouring threads should read neighbouring terms, and there should be threads enough to fill the GPU.
         nearest = terms.nearest_axis(range(-len(shape), 0))
-        alone = count <= WARP or (results >= 8192 and count <= 1024 and (nearest is None or kept[nearest] is not None))
+        across_terms = nearest is None or kept[nearest] is not None
+        alone = count <= WARP or (results >= 8192 and count <= 1024 and across_terms)
         sharers = 1 if alone else WARP if count <= 4096 or results >= 256 else 1024
-        return cls(terms, monoid, place, tuple(kept), reduced, Size(results), Size(count), sharers, run)
+        abreast = WARP if sharers == WARP and across_terms and results >= 256 else 1
+        return cls(terms, monoid, place, tuple(kept), reduced, Size(results), Size(count), sharers, abreast, run)
 
     @property
     def threads(self) -> int:
-        return max(self.sharers, 128)
+        return max(self.sharers * self.abreast, 128)
 
     @property
     def blocks(self) -> int:
@@ -65,18 +68,24 @@ def fold(job: Folding, condition: Formula | None, hopper: bool) -> None:
     lang.configure(threads=job.threads)
     if hopper:
         lang.start_early()
-    thread = lang.thread_index()
-    result, rank = lang.block_index() * (job.threads // job.sharers) + thread // job.sharers, thread % job.sharers
-    with when(result < job.results), when(True if condition is None else condition(())[0]):
-        index = job.coordinates(result)
-        if job.run > 1:
-            index[-1] = index[-1] * job.run
-            (values,) = job.terms([*index[:-1], index[-1] + arange(job.run)], run=(-1, job.run))
-        else:
-            values = stack(
-                [job.monoid.finish(_folded(job, job.monoid, result, rank))] if job.monoid else job.terms(index)
-            )
-        store_run(job.place, index, values, rank)
+    thread, first = lang.thread_index(), lang.block_index() * (job.threads // job.sharers)
+    result, rank = first + thread // job.sharers, thread % job.sharers
+    with when(True if condition is None else condition(())[0]):
+        if job.abreast > 1:  # each warp reads a row of terms, and then takes over one result
+            assert job.monoid
+            state = [_transposed(x) for x in _folded(job, job.monoid, first + rank, thread // WARP)]
+        with when(result < job.results):
+            index = job.coordinates(result)
+            if job.monoid:
+                state = state if job.abreast > 1 else list(_folded(job, job.monoid, result, rank))
+                sharers = across(job.sharers - 1) if job.sharers <= WARP else _across_block
+                values = stack([job.monoid.finish(job.monoid.fold(state, sharers))])
+            elif job.run > 1:
+                index[-1] = index[-1] * job.run
+                (values,) = job.terms([*index[:-1], index[-1] + arange(job.run)], run=(-1, job.run))
+            else:
+                values = stack(job.terms(index))
+            store_run(job.place, index, values, rank)
 
 
 def run_length(place: Formula, shape: tuple[int, ...]) -> int:
@@ -96,6 +105,7 @@ def store_run(place: Formula, index: list[Any], values: Value, rank: Any = 0) ->
 
 
 def _folded(job: Folding, monoid: Monoid, result: Value, rank: Value) -> State:
+    """This thread's share of a result's terms."""
     identity = monoid.identity(job.terms.dtypes)
     state = [variable(x, dtype, name="state") for x, dtype in zip(identity, job.terms.dtypes, strict=True)]
     for first in loop(rank, job.count, job.sharers * AT_ONCE, name="first"):
@@ -107,7 +117,16 @@ def _folded(job: Folding, monoid: Monoid, result: Value, rank: Value) -> State:
         folded = monoid.fold(present, along(0))
         for old, new in zip(state, monoid.merge(state, [x[0] for x in folded]), strict=True):
             old[...] = new
-    return monoid.fold(state, across(job.sharers - 1) if job.sharers <= WARP else _across_block)
+    return state
+
+
+def _transposed(x: Value) -> Value:
+    """In a block of 32 warps, lane i of warp j gets what lane j of warp i has."""
+    size, warp, lane = x.dtype.itemsize, lang.thread_index() // WARP, lang.lane_index()
+    cells = lang.allocate(WARP * (WARP + 1) * size, 16)
+    memory.store("shared", cells + (warp * (WARP + 1) + lane) * size, x[None])
+    lang.sync_block()
+    return memory.load("shared", cells + (lane * (WARP + 1) + warp) * size, x.dtype)[0]
 
 
 def _across_block(ufunc: np.ufunc, x: Value) -> Value:

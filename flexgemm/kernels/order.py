@@ -22,6 +22,12 @@ class Work:
     origin: tuple[Any, Any]  # the tile's first row and column. In a cluster, a tile may lie wholly outside the result
     extents: tuple[Any, Any]  # the rows and columns of the product
     k_range: tuple[Any, Any]  # it may be empty; unless it ends at K, its length is a multiple of the tile's
+    round: Any = None  # see `Operator.rounds`
+
+    @property
+    def operands(self) -> tuple[Any, ...]:
+        """Which matrices to load. Rounds lie along a further axis of the batch."""
+        return self.problem if self.round is None else (self.round, *self.problem)
 
     def steps(self, depth: int) -> Iterator[Value]:
         return loop(*self.k_range, depth, name="k")
@@ -65,7 +71,8 @@ class Banded:
     total: Any
 
     @classmethod
-    def over(cls, batch: tuple[int, ...], m: int, n: int, k: int, schedule: Schedule) -> "Banded":
+    def over(cls, shape: tuple[int, ...], k: int, schedule: Schedule) -> "Banded":
+        *batch, m, n = shape
         tile, cluster, axis = schedule.tile[:2], schedule.cluster, band_axis(schedule)
         counts = ceil_div(m, tile[0] * cluster[0]), ceil_div(n, tile[1] * cluster[1])
         band = min(counts[axis], ceil_div(schedule.band, cluster[axis]))
@@ -84,6 +91,33 @@ class Banded:
             row = (position[self.axis] * self.cluster[0] + rank % self.cluster[0]) * self.tile[0]
             column = (position[1 - self.axis] * self.cluster[1] + rank // self.cluster[0]) * self.tile[1]
             yield Work(tuple(problem), (row.named("row"), column.named("column")), (self.m, self.n), (0, self.k))
+
+
+@attrs.frozen
+class Panel:
+    """An order over part of a product, moved to where that part starts: in the batch, and its row and column."""
+
+    order: TileOrder
+    first: tuple[Any, ...]
+    extents: tuple[Any, Any]  # of the whole
+
+    def works(self) -> Iterator[Work]:
+        for work in self.order.works():
+            *problem, row, column = (x + y for x, y in zip((*work.problem, *work.origin), self.first, strict=True))
+            yield Work(tuple(problem), (row, column), self.extents, work.k_range)
+
+
+@attrs.frozen
+class Rounds:
+    """Another order, with each of its tiles several times in a row."""
+
+    order: TileOrder
+    count: int
+
+    def works(self) -> Iterator[Work]:
+        for work in self.order.works():
+            for number in loop(0, self.count, name="round"):
+                yield attrs.evolve(work, round=number)
 
 
 @attrs.frozen

@@ -82,8 +82,8 @@ class Cursor:
         mbarrier_wait(self.ring.full[self.slot], self.lap)
 
     def release(self, behind: int = 0) -> None:
-        """Release this slot, or the one before it."""
-        slot = np.where(self.slot == 0, self.ring.slots, self.slot) - 1 if behind else self.slot
+        """Release this slot, or one before it."""
+        slot = np.where(self.slot < behind, self.slot + self.ring.slots, self.slot) - behind if behind else self.slot
         self.ring.empty.arrive(slot, self.ring.cluster)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from ..lang import Size, Tensor, TensorMap, Tile, TileLayout, Value, arange, block_index
+from ..lang import Size, Swizzled, Tensor, TensorMap, Tile, TileLayout, Value, arange, block_index
 from ..lang.formula import Formula
 from ..lang.isa.copies import async_copy, tma_load, tma_prefetch
 from .group import Group
@@ -32,7 +32,7 @@ class Boxes:
     steps: tuple[Any, ...]  # along that axis, for each axis of the batch
 
     @classmethod
-    def of(cls, tensor: Tensor, inner: int, box: tuple[int, int]) -> "Boxes | None":
+    def of(cls, tensor: Tensor, inner: int, box: tuple[int, int], **options: Any) -> "Boxes | None":
         """None if TMA cannot address this tensor."""
         size = tensor.dtype.itemsize
         *batch, rows, columns = (max(extent, 1) for extent in tensor.shape)
@@ -52,10 +52,8 @@ class Boxes:
         ):
             return None
         rank = 3 if batch else 2
-        return cls(
-            TensorMap(tensor.pointer, size, (*shape, depth)[:rank], (pitch or 16, unit)[: rank - 1], (*box, 1)[:rank]),
-            steps,
-        )
+        geometry = (*shape, depth)[:rank], (pitch or 16, unit)[: rank - 1], (*box, 1)[:rank]
+        return cls(TensorMap(tensor.pointer, size, *geometry, **options), steps)
 
     @property
     def rank(self) -> int:
@@ -77,9 +75,11 @@ class TmaIn:
     spacing: int  # between the sharers' ranks in the cluster
 
     @classmethod
-    def of(cls, tensor: Tensor, layout: TileLayout, sharers: int, spacing: int) -> "TmaIn | None":
+    def of(cls, tensor: Tensor, layout: TileLayout, sharers: int, spacing: int, tf32: bool) -> "TmaIn | None":
         inner, outer = layout.panel_shape
-        boxes = Boxes.of(tensor, layout.inner, (inner, outer // sharers))
+        boxes = Boxes.of(
+            tensor, layout.inner, (inner, outer // sharers), swizzled=isinstance(layout.form, Swizzled), tf32=tf32
+        )
         return cls(layout, boxes, sharers, spacing) if boxes else None
 
     def prefetch(self) -> None:
@@ -127,40 +127,18 @@ class Gathered:
     """A group of threads computes each element from the operand's formula. It takes any layout and any transform."""
 
     layout: TileLayout
-    formula: Formula
+    formula: Formula  # with an output for each round
     rows: Any
     depth: Any
 
     def load(self, tile: Tile, problem: tuple[Any, ...], row: Any, k: Any, group: Group) -> None:
         for i, j in group.cover(self.layout, 1, at_once=16):
             index = row + i, k + j
-            (values,) = self.formula((*problem, *index))
+            values, *later = self.formula((*problem[len(self.formula.outputs) > 1 :], *index))
+            for number, others in enumerate(later, 1):
+                values = np.where(problem[0] == number, others, values)  # type: ignore[assignment]
             inside = (index[0] < self.rows) & (index[1] < self.depth)
             tile[i, j] = np.where(inside, values, np.zeros((), values.dtype))
 
 
-@attrs.frozen
-class Inlined:
-    """Another route brings the array that the plane is a function of. Whatever reads the tile computes the plane."""
-
-    route: TmaIn | AsyncIn
-    formula: Formula  # with that array's element as its accumulator
-    depth: Any  # K, or None if no tile overhangs it
-
-    @property
-    def layout(self) -> TileLayout:
-        return self.route.layout
-
-    def prefetch(self) -> None:
-        assert isinstance(self.route, TmaIn)
-        self.route.prefetch()
-
-    def load(self, *arguments: Any) -> None:
-        self.route.load(*arguments)
-
-    def plane(self, problem: tuple[Any, ...], row: Any, k: Any, stored: Value, i: Any, j: Any) -> Any:
-        (values,) = self.formula((*problem, row + i, k + j), [stored])
-        return values if self.depth is None else np.where(k + j < self.depth, values, np.zeros((), values.dtype))
-
-
-RouteIn = TmaIn | AsyncIn | Gathered | Inlined
+RouteIn = TmaIn | AsyncIn | Gathered

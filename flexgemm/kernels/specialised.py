@@ -11,6 +11,7 @@ from ..operators import Core
 from .order import TileOrder, Work
 from .ring import Cursor, Ring, Turns
 from .schedule import Schedule
+from .staged import Staged
 from .stages import Factor, Recipe, Stages
 from .writer import Output, Writer
 
@@ -46,7 +47,7 @@ def specialised(recipe: Recipe, order: TileOrder, a: Factor, b: Factor, d: Outpu
         if rebalance:
             set_registers("dec", registers(schedule)[0])()
         with when(warp == consumer_warps), when(elect()):
-            produce(stages, order, Cursor(ring))
+            produce(stages, order, Cursor(ring), d.staged)
     with otherwise():
         comment("Consumers")
         if rebalance:
@@ -54,19 +55,21 @@ def specialised(recipe: Recipe, order: TileOrder, a: Factor, b: Factor, d: Outpu
         consume(stages, order, Cursor(ring), turns, writer, warp)
 
 
-def produce(stages: Stages, order: TileOrder, cursor: Cursor) -> None:
+def produce(stages: Stages, order: TileOrder, cursor: Cursor, staged: Staged | None) -> None:
     for work in order.works():
         for k in work.steps(stages.recipe.schedule.tile[2]):
             barrier = cursor.claim(sum(layout.bytes for layout in stages.layouts))
             stages.load(cursor.slot, work, k, barrier, cursor.ring.cluster)
             cursor.advance()
+        if staged:
+            staged.load(stages, cursor, work)
     cursor.drain()
 
 
 def consume(stages: Stages, order: TileOrder, cursor: Cursor, turns: Turns | None, writer: Writer, warp: Value) -> None:
     schedule, operator = stages.recipe.schedule, stages.recipe.operator
     team, core = warp // schedule.team_warps, stages.core(warp % schedule.team_warps, hopper=True)
-    tiles = variable(0, name="tiles")
+    tiles, staged = variable(0, name="tiles"), writer.output.staged
     for work in order.works():
         start, stop = work.k_range
         with when(tiles % 2 == team) if turns else nullcontext():
@@ -84,7 +87,10 @@ def consume(stages: Stages, order: TileOrder, cursor: Cursor, turns: Turns | Non
                 core.settle()
                 with when(stop > start):
                     cursor.release(behind=1)
-            writer.write(warp, work, core.placement, operator.finish(state), operands)
+            sums = operator.finish(state)
+            writer.write(warp, work, core.placement, sums, operands, staged and staged.wait(stages, cursor))
+            if staged:
+                staged.release(cursor)
         if turns:
             with otherwise():
                 cursor.skip(ceil_div(stop - start, schedule.tile[2]))

@@ -1,6 +1,5 @@
 """The stages in shared memory, and the operands that fill them."""
 
-import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -13,8 +12,9 @@ from ..lang.formula import Formula
 from ..lang.shared import TILE_ALIGNMENT
 from ..operators import Core, Operator, Stage
 from ..operators.cores import CORES
+from .coarse import Coarse
 from .order import Work
-from .routes_in import Inlined
+from .register_routes import Inlined, Unpacked
 from .schedule import Schedule
 
 
@@ -25,6 +25,8 @@ class Factor:
     planes: tuple[Any, ...]
     routes: tuple[Any, ...]
     scalars: tuple[tuple[Any, Formula], ...]  # the planes that have no axes
+    scales: tuple[Any, ...]  # the names of the coarse values. If there are none, those are for the first route
+    coarse: tuple[Coarse, ...]
 
 
 @attrs.frozen
@@ -46,7 +48,7 @@ class Stages:
 
     def __init__(self, recipe: Recipe, left: Factor, right: Factor) -> None:
         self.recipe, self.left, self.right = recipe, left, right
-        self.routes = (*left.routes, *right.routes)
+        self.routes = (*left.routes, *left.coarse, *right.routes, *right.coarse)
         self.layouts = [route.layout for route in self.routes]
         self.address = allocate(recipe.schedule.stages * stage_bytes(self.layouts), name="stages")
 
@@ -54,24 +56,32 @@ class Stages:
         """The core that multiplies these stages' tiles, for warp `warp` of a team. Making it reads global memory."""
         self.scalars = [{name: formula(())[0] for name, formula in x.scalars} for x in (self.left, self.right)]
         schedule, left, right = self.recipe.schedule, self.left.routes[0].layout, self.right.routes[0].layout
-        return CORES[schedule.core](warp, schedule.warps, left, right, self.recipe.accumulator, schedule.swap, hopper)
+        core = CORES[schedule.core](warp, schedule.warps, left, right, self.recipe.accumulator, schedule.swap, hopper)
+        self.placement = core.placement
+        return core
+
+    def start(self, slot: Any) -> Value:
+        address: Value = self.address + slot * stage_bytes(self.layouts)
+        return address
 
     def _tiles(self, slot: Any) -> list[Tile]:
-        start = (self.address + slot * stage_bytes(self.layouts)).named("stage")
+        start = self.start(slot).named("stage")
         return [Tile(layout, start + stage_bytes(self.layouts[:at])) for at, layout in enumerate(self.layouts)]
 
     def load(self, slot: Any, work: Work, k: Any, *means: Any) -> None:
         """Begin filling a slot. `means` is what the main loop's kind of route needs."""
         for at, (route, tile) in enumerate(zip(self.routes, self._tiles(slot), strict=True)):
-            route.load(tile, work.problem, work.origin[at >= len(self.left.routes)], k, *means)
+            route.load(tile, work.operands, work.origin[at >= len(self.left.routes) + len(self.left.coarse)], k, *means)
 
     def stage(self, slot: Any, work: Work, k: Value, release: Callable[[], None] = lambda: None) -> Stage:
         """A filled slot, as the operator sees it."""
-        (first, *others), schedule = self._tiles(slot), self.recipe.schedule
-        if isinstance(route := self.routes[0], Inlined):
-            first = attrs.evolve(first, function=functools.partial(route.plane, work.problem, work.origin[0], k))
-        tiles = iter((first, *others))
-        factors = zip((self.left, self.right), self.scalars, strict=True)
-        left, right = ({name: next(tiles) for name in factor.planes} | scalars for factor, scalars in factors)
-        a, b = (right, left) if schedule.swap else (left, right)
-        return Stage(a, b, k, np.minimum(work.k_range[1] - k, schedule.tile[2]), release)
+        tiles, sides, schedule = iter(self._tiles(slot)), [], self.recipe.schedule
+        for side, factor in enumerate((self.left, self.right)):
+            planes: dict[Any, Any] = {name: next(tiles) for name in factor.planes}
+            coarse = [route.held(next(tiles), side, self.placement) for route in factor.coarse]
+            if isinstance(route := factor.routes[0], Inlined | Unpacked):
+                planes = {name: route.plane(tile, work, k, coarse) for name, tile in planes.items()}
+            scales = {name: x.T if side else x for name, x in zip(factor.scales, coarse, strict=False)}
+            sides.append(planes | scales | self.scalars[side])
+        a, b = sides[:: -1 if schedule.swap else 1]
+        return Stage(a, b, k, np.minimum(work.k_range[1] - k, schedule.tile[2]), work.round, release)

@@ -5,17 +5,22 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import attrs
+import numpy as np
 
-from ..lang import Tile, Value, allocate, comment, empty, loop, sync_warp, when
+from ..lang import Tensor, Tile, Value, allocate, comment, empty, loop, stack, sync_warp, when
 from ..lang.formula import Formula
-from ..lang.fragment import Patch, Placement
+from ..lang.fragment import Placement
 from ..lang.isa.copies import tma_stores
+from ..lang.monoids import along
 from .order import Work
 from .routes_out import Partials, PredicatedOut, TmaOut
+from .staged import Staged
 from .stages import stage_bytes
+from .stash import Stash
 
 HEAVY = 24  # instructions an element, past which the patches are a loop: unrolled, they compile slowly and spill
 
+Patches = Iterator[tuple[Any, list[Value]]]  # each one's number, and its part of the accumulators
 Operands = tuple[list[int], list[Value]]  # reads of the epilogue that are made early: their nodes, and their values
 
 
@@ -26,10 +31,13 @@ class Output:
     epilogue: Formula
     routes: tuple[TmaOut | PredicatedOut, ...]
     partials: tuple[Partials, ...]
+    alarm: Tensor | None  # set if any sum is not finite
+    stash: Stash | None  # if there are rounds
     width: int  # of a patch
     spare_registers: int  # that the main loop leaves a thread
     swap: bool
     hopper: bool  # `stmatrix` exists
+    staged: Staged | None = None
 
     @property
     def asynchronous(self) -> bool:
@@ -47,7 +55,7 @@ class Output:
 
 class Writer:
     def __init__(self, output: Output, warps: int) -> None:
-        self.output = output
+        self.output, self.staged = output, [output.staged.node] if output.staged else []
         self.address = allocate(warps * output.bytes_per_warp, name="patches")
 
     def _run(self, placement: Placement) -> tuple[int, int]:
@@ -63,8 +71,7 @@ class Writer:
             count = (columns if along in axes else 1) * (rows if -3 - along in axes else 1)
             return float(count * max(tensor.dtype.itemsize, 2 if paired else 4) / 4)
 
-        reads = [n for n, node in enumerate(formula.nodes) if node.op == "read" and not formula.uses_accumulator(n)]
-        reads.sort(key=registers)
+        reads = sorted((n for n in formula.free_reads if n not in self.staged), key=registers)
         totals = itertools.accumulate(map(registers, reads))
         early = [number for number, total in zip(reads, totals, strict=True) if total <= self.output.spare_registers]
         if not early:
@@ -75,16 +82,41 @@ class Writer:
         return early, attrs.evolve(formula, outputs=tuple(early))(coordinates, run=(along, run))
 
     def write(
-        self, warp: Value, work: Work, placement: Placement, acc: Value | Sequence[Value], operands: Operands
+        self,
+        warp: Value,
+        work: Work,
+        placement: Placement,
+        acc: Value | Sequence[Value],
+        operands: Operands,
+        read: Any = None,
     ) -> None:
-        """Run the epilogue on this warp's share of a tile, and store the results."""
-        output, run, sums = self.output, self._run(placement), [acc] if isinstance(acc, Value) else list(acc)
-        epilogue = output.epilogue.given(operands[0], len(sums))
+        """Run the epilogue on this warp's share of a tile, and store the results. `read` is `Staged`'s."""
+        output, sums = self.output, [acc] if isinstance(acc, Value) else list(acc)
+        if output.alarm is not None:
+            largest = along(0)(np.maximum, stack([abs(x) for x in sums if x.dtype == sums[0].dtype]).reshape(-1))[0]
+            with when(~np.isfinite(largest)):
+                output.alarm[0, 0] = True
+        numbers, rounds = range(placement.count(output.width)), output.stash.rounds if output.stash else 1
+        parts = [[x[placement.part(number, output.width)] for x in (*sums, *operands[1])] for number in numbers]
+        epilogue = output.epilogue.given([*operands[0], *self.staged], len(sums) * rounds)
+        if output.stash is None:
+            self._store(warp, work, placement, epilogue, self._patches(parts), read)
+        else:
+            output.stash.put(work.round, parts)
+            with when(work.round == rounds - 1):
+                self._store(warp, work, placement, epilogue, output.stash.patches(parts), read)
+
+    def _store(
+        self, warp: Value, work: Work, placement: Placement, epilogue: Formula, patches: Patches, read: Any
+    ) -> None:
+        output, run = self.output, self._run(placement)
         buffers = (self.address + warp * output.bytes_per_warp).named("buffers")
         if output.asynchronous and placement.count(output.width) * len(output.routes) % 2:
             tma_stores.wait()  # the last tile ended on the buffer that this one starts on
-        for number, patch, values in self._patches(placement, [*sums, *operands[1]]):
+        for number, values in patches:
             comment("Epilogue, one patch")
+            patch = placement.patch(number, output.width)
+            values = values if read is None else [*values, read(patch)]
             row, column = (work.origin[axis] + patch.origin[axis] for axis in (0, 1))
             i, j = patch.arrangement.coordinates(patch.shape)
             index = row + i, column + j
@@ -102,12 +134,9 @@ class Writer:
             for partials in output.partials:
                 partials.store(patch, work, index, [next(results) for _ in partials.tensors])
 
-    def _patches(self, placement: Placement, sums: Sequence[Value]) -> Iterator[tuple[Any, Patch, list[Value]]]:
-        """Each patch's number, the patch, and its part of the accumulators."""
-        width = self.output.width
-        parts = [[x[placement.part(number, width)] for x in sums] for number in range(placement.count(width))]
+    def _patches(self, parts: list[list[Value]]) -> Patches:
         if self.output.epilogue.weight <= HEAVY or len(parts) == 1:
-            yield from ((number, placement.patch(number, width), part) for number, part in enumerate(parts))
+            yield from enumerate(parts)
             return
         for turn in loop(0, len(parts), name="patch"):
             values = [empty(x.shape, x.dtype, name="part") for x in parts[0]]
@@ -115,7 +144,7 @@ class Writer:
                 with when(turn == number):
                     for value, x in zip(values, part, strict=True):
                         value[...] = x
-            yield turn, placement.patch(turn, width), values
+            yield turn, values
 
     def close(self) -> None:
         """Shared memory must outlive the stores that read it."""

@@ -49,7 +49,14 @@ class TensorMap:
     itemsize: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in bytes, for every axis but the innermost
-    box: tuple[int, ...]  # what one copy moves; in shared memory its rows are swizzled as `shared.swizzle` says
+    box: tuple[int, ...]  # what one copy moves
+    swizzled: bool = True  # whether its rows, of 128 bytes at most, lie in shared memory as `copies.swizzle` says
+    tf32: bool = False  # float32 elements are rounded to tf32 as they are loaded
+
+    @property
+    def swizzle(self) -> int:
+        """Its width in bytes. That of 16 moves nothing."""
+        return self.box[0] * self.itemsize if self.swizzled else 16
 
     @property
     def dtype(self) -> DType:

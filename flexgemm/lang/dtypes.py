@@ -17,11 +17,14 @@ e4m3: DType = np.dtype(ml_dtypes.float8_e4m3fn)
 e5m2: DType = np.dtype(ml_dtypes.float8_e5m2)
 c32, bc32, c64, c128 = map(np.dtype, (ml_dtypes.complex32, ml_dtypes.bcomplex32, np.complex64, np.complex128))
 
+tf32: DType = np.dtype([("tf32", f32)])  # a way to multiply float32, which no array has
+
 FP8 = {e4m3: 448, e5m2: 57344}  # and the largest value of each
 HALVES = (f16, bf16)
 NARROW_FLOATS = (*FP8, *HALVES)  # stored as they are, but computed on in float32
 FLOATS = (*NARROW_FLOATS, f32, f64)
 INTEGERS = (i8, i16, i32, i64, u8, u16, u32, u64)
+BYTES = (boolean, i8, u8)
 
 # Pairs, by the type of their parts. No array in memory has a dual type.
 COMPLEX: dict[DType, DType] = {f16: c32, bf16: bc32, f32: c64, f64: c128}

@@ -4,6 +4,7 @@ A formula is plain data. Two functions with the same meaning give equal formulas
 the user's is left in one.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from .value import Value, apply, as_value, pair
 
 _WEIGHTS = {
     **dict.fromkeys(("divide", "sqrt", "exp", "exp2", "read"), 6),
+    **dict.fromkeys(("logb", "scalb"), 12),
     **dict.fromkeys(("tanh", "erf", "expm1", "log", "log2", "log10", "log1p", "floor_divide", "remainder"), 20),
     **dict.fromkeys(("erfc", "power", "logaddexp", "hypot", "cbrt", "sin", "cos", "tan", "sinh", "cosh"), 40),
     **dict.fromkeys(("arcsin", "arccos", "arctan", "arctan2", "arcsinh", "arccosh", "arctanh"), 40),
@@ -58,24 +60,41 @@ class Formula:
     def dtypes(self) -> tuple[DType, ...]:
         return tuple(self.nodes[output].dtype for output in self.outputs)
 
-    def only(self, output: int) -> "Formula":
-        return attrs.evolve(self, outputs=(self.outputs[output],))
+    def only(self, output: int, count: int = 1) -> "Formula":
+        return attrs.evolve(self, outputs=self.outputs[output : output + count])
 
     # On the host
 
     @property
     def weight(self) -> int:
         """Roughly, the instructions that it takes for each element of the accumulator."""
+        return self._instructions("accumulator")
+
+    @property
+    def instructions(self) -> int:
+        """The same, with those that depend only on the coordinates."""
+        return self._instructions("accumulator", "coordinate")
+
+    def _instructions(self, *inputs: str) -> int:
         varying: set[int] = set()
         for number, node in enumerate(self.nodes):
-            if node.op == "accumulator" or not varying.isdisjoint(node.args):
+            if node.op in inputs or not varying.isdisjoint(node.args):
                 varying.add(number)
-        nodes = (self.nodes[number] for number in varying if self.nodes[number].op != "accumulator")
+        nodes = (self.nodes[number] for number in varying if self.nodes[number].op not in inputs)
         return sum(_WEIGHTS.get(node.op, 1) * (2 if node.dtype.itemsize == 8 else 1) for node in nodes)
 
     def axes(self, *roots: int) -> set[int]:
         """The coordinates that these nodes depend on."""
         return {self.nodes[n].detail for n in needed(self.nodes, roots) if self.nodes[n].op == "coordinate"}
+
+    def block(self, axis: int) -> int:
+        """The length of the aligned runs along a coordinate over which it is constant; 0 if it never changes."""
+        coordinate, length = Node("coordinate", i64, (), axis), 0
+        for node in (self.nodes[number] for number in needed(self.nodes, self.outputs)):
+            if coordinate in (operands := [self.nodes[arg] for arg in node.args]):
+                divides = node.op == "floor_divide" and operands[1].op == "constant"
+                length = math.gcd(length, max(int(np.frombuffer(operands[1].detail, i64)[0]), 1) if divides else 1)
+        return 1 if any(self.nodes[output] == coordinate for output in self.outputs) else length
 
     def nearest_axis(self, among: Iterable[int]) -> int | None:
         """The coordinate along which neighbours are nearest in the largest array that is read, if that is clear."""
@@ -90,6 +109,11 @@ class Formula:
 
     def uses_accumulator(self, root: int) -> bool:
         return any(self.nodes[number].op == "accumulator" for number in needed(self.nodes, [root]))
+
+    @property
+    def free_reads(self) -> list[int]:
+        """The reads that can be made before the accumulator is known."""
+        return [n for n, node in enumerate(self.nodes) if node.op == "read" and not self.uses_accumulator(n)]
 
     def given(self, known: Sequence[int], first: int) -> "Formula":
         """With these nodes' values to be passed as further accumulators, numbered from `first`."""

@@ -34,6 +34,8 @@ MEANINGS: dict[str, Callable[..., Any]] = {
     "erf": np.vectorize(math.erf, otypes=[f64]),
     "erfc": np.vectorize(math.erfc, otypes=[f64]),
     "fma": _fma,
+    "logb": lambda x: np.frexp(x)[1] - 1 + 0 * x,  # for a positive x; NaN if it is not finite
+    "scalb": lambda x, power: np.ldexp(x, np.nan_to_num(power).clip(-9999, 9999).astype(int)),
     "where": np.where,
     "pair": lambda real, imag: np.stack(np.broadcast_arrays(real, imag), -1).view(COMPLEX[real.dtype])[..., 0],
     "real": lambda x: _parts(x)[..., 0],
@@ -42,7 +44,7 @@ MEANINGS: dict[str, Callable[..., Any]] = {
     "bitcast": lambda x: x,  # the backend reinterprets
 }
 
-_TYPED_LIKE = {"erf": np.tanh, "erfc": np.tanh, "fma": np.add, "where": np.add}
+_TYPED_LIKE = {"erf": np.tanh, "erfc": np.tanh, "logb": np.tanh, "scalb": np.hypot, "fma": np.add, "where": np.add}
 
 Weak = type[bool] | type[int] | type[float] | type[complex]  # a scalar that takes the type of the array that it meets
 

@@ -24,11 +24,11 @@ MAX_NODES = 8000
 class Graph:
     """Equal nodes are stored once."""
 
-    def __init__(self) -> None:
+    def __init__(self, workspace_bytes: int = 0) -> None:
         self.nodes: list[Node] = []
         self.arguments: list[Any] = []
         self.derived: list[Derived] = []
-        self.workspace_bytes = 0
+        self.workspace_bytes = workspace_bytes
         self._numbers: dict[Node, int] = {}
         self._made: dict[object, int] = {}
 

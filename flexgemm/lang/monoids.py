@@ -95,6 +95,27 @@ class LogSumExp(Monoid):
 
 
 @attrs.frozen
+class Norm(Monoid):
+    """The largest magnitude, and the sum of the squares relative to it, which neither overflows nor underflows."""
+
+    ufunc: np.ufunc = np.hypot
+
+    def lift(self, x: Any, position: Any) -> State:
+        return abs(x), np.ones_like(x)
+
+    def identity(self, dtypes: Sequence[DType]) -> State:
+        return 0, 0
+
+    def fold(self, state: State, reduce: Reduce) -> State:
+        x, weight = state
+        largest = np.fmax(reduce(np.fmax, x), np.finfo(x.dtype).tiny)
+        return largest, reduce(np.add, weight * np.square(x * (1 / largest)))
+
+    def finish(self, state: State) -> Any:
+        return np.where(np.isinf(state[0]), state[0], state[0] * np.sqrt(state[1]))
+
+
+@attrs.frozen
 class ExtremeTangent(Monoid):
     """For dual numbers: the extreme value, the sum of the tangents of those that have it, and how many do."""
 

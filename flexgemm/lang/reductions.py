@@ -13,7 +13,7 @@ from .arguments import Long
 from .builder import TraceError
 from .dtypes import FLOATS, NARROW_FLOATS, PARTS, DType, boolean, f32, f64, i32, i64, u64
 from .functions import promote
-from .monoids import ArgExtreme, ExtremeTangent, LogSumExp, LogSumExpTangent, Monoid
+from .monoids import ArgExtreme, ExtremeTangent, LogSumExp, LogSumExpTangent, Monoid, Norm
 from .tensor import Tensor
 
 if TYPE_CHECKING:
@@ -103,6 +103,12 @@ def _log_sum_exp(x: "Symbol", axis: Any = None, *, keepdims: bool = False) -> "S
     return _reduce(x, LogSumExp(), _inexact(x.dtype), axis, keepdims)
 
 
+def _norm(x: "Symbol", axis: Any = None, *, keepdims: bool = False) -> "Symbol":
+    if x.dtype in PARTS:
+        raise TypeError(f"hypot.reduce takes real numbers, not {dtypes.name(x.dtype)}")
+    return _reduce(x, Norm(), _inexact(x.dtype), axis, keepdims)
+
+
 def _mean(x: "Symbol", axis: Any = None, *, keepdims: bool = False) -> Any:
     dtype = _inexact(x.dtype)
     count = math.prod(x.shape if axis is None else [x.shape[at] for at in normalize_axis_tuple(axis, x.ndim)])
@@ -139,6 +145,7 @@ _UFUNC_REDUCTIONS = {
         for ufunc, name in {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}.items()
     },
     "logaddexp": _log_sum_exp,
+    "hypot": _norm,
 }
 FUNCTIONS |= {
     f"{name}.reduce": lambda x, axis=0, _function=function, **options: _function(x, axis, **options)

@@ -118,6 +118,10 @@ class Tile:
     address: Value
     negated: bool = False  # `-tile` changes nothing in memory: whatever reads it flips the signs
     function: Callable[[Value, Any, Any], Value] | None = None  # likewise: of what is stored, and its row and column
+    fragments: Callable[[Value, int, slice], Value] | None = (
+        None  # or, for the tensor cores alone: see `cores.base.blocks`
+    )
+    made: DType | None = None  # the type that either of those gives
 
     def __neg__(self) -> "Tile":
         return attrs.evolve(self, negated=not self.negated)
@@ -126,15 +130,27 @@ class Tile:
     def dtype(self) -> DType:
         return self.layout.dtype
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is what is stored, but for its sign."""
+        return self.made is None
+
     def at(self, i: Any, j: Any) -> Value:
         address: Value = self.address + self.layout.offset(i, j)
         return address
 
-    def from_row(self, first: Any) -> "Tile":
-        """The rows from each `first` on, a whole number of the swizzle's periods. Their addresses share their work."""
-        function, address = self.function, self.address + self.layout.offset(first, 0, swizzled=False)
-        moved = function and (lambda values, i, j: function(values, i + as_value(first, i32)[..., None], j))
-        return attrs.evolve(self, address=address, function=moved)
+    def shifted(self, rows: Any, columns: Any = 0) -> "Tile":
+        """From each such corner on, so that the corners share the work of finding addresses.
+
+        The shift must be whole periods of the swizzle: 8 along the outer axis, and a panel along the inner.
+        """
+        function, address = self.function, self.address + self.layout.offset(rows, columns, swizzled=False)
+
+        def moved(values: Value, i: Any, j: Any) -> Any:
+            assert function is not None
+            return function(values, i + as_value(rows, i32)[..., None], j + as_value(columns, i32)[..., None])
+
+        return attrs.evolve(self, address=address, function=function and moved)
 
     def read(self, i: Any, j: Any, count: int = 1) -> Value:
         """`count` elements along the inner axis from each (i, j), on a new last axis."""
@@ -148,14 +164,14 @@ class Tile:
         memory.store("shared", self.at(i, j), values)
 
     def matrix_rows(self, i: Any, j: Any, *, down: bool = True) -> Value:
-        """What this lane gives `ldmatrix` or `stmatrix` to move the 16 x 16 block at (i, j), as four 8 x 8 matrices.
+        """What this lane gives `ldmatrix` or `stmatrix` to move 16 rows of 32 bytes from (i, j), as four matrices.
 
-        They go down the block first, or else across it.
+        They go down the block first, or else across it. Unless its elements are 16-bit, rows must be contiguous.
         """
         lane = lane_index()
         rows, columns = (lane & 8, lane // 16 * 8) if down else (lane // 16 * 8, lane & 8)
         rows, columns = (rows + lane % 8, columns) if self.layout.inner else (rows, columns + lane % 8)
-        return self.at(rows + i, columns + j)
+        return self.at(rows + i, (columns if self.dtype.itemsize == 2 else columns * 2 // self.dtype.itemsize) + j)
 
     def __getitem__(self, index: tuple[Any, Any]) -> Value:
         return self.read(*index)[..., 0]

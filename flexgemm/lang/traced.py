@@ -10,8 +10,8 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import DTypeLike
 
 from .builder import TraceError
-from .dtypes import FLOATS, DType, part
-from .functions import MEANINGS
+from .dtypes import FLOATS, DType, f32, part
+from .functions import MEANINGS, promote
 
 
 def _clip(x: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None, out: Any = None) -> Any:
@@ -25,6 +25,12 @@ def _round(x: Any, decimals: int = 0) -> Any:
     if part(x.dtype) not in FLOATS and decimals >= 0:
         return x.copy()
     return (np.rint(x * 10.0**decimals) / 10.0**decimals if decimals else np.rint(x)).converted(x.dtype)
+
+
+def _ldexp(x: Any, power: Any) -> Any:
+    x = (x if isinstance(x, Traced) else power.constant(x)) * 1.0
+    wide = x.converted(promote(x.dtype, f32))
+    return wide.apply("scalb", wide, wide.constant(power).converted(wide.dtype)).converted(x.dtype)
 
 
 def _full_like(x: Any, value: Any, dtype: DTypeLike | None = None) -> Any:
@@ -42,6 +48,7 @@ DERIVED: dict[str, Callable[..., Any]] = {
     "imag": lambda x: x.imag,
     "angle": lambda x, deg=False: np.arctan2(x.imag, x.real) * (180 / math.pi if deg else 1),
     "expit": lambda x: 1 / (1 + np.exp(-1.0 * x)),
+    "ldexp": _ldexp,
     "round": _round,
     "clip": _clip,
     "astype": lambda x, dtype, copy=True: x.astype(dtype),

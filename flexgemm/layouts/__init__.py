@@ -4,6 +4,7 @@ from ..lang import Padded, Swizzled
 from ..plugins import finder
 from .base import Layout
 from .pairs import Dual, Interleaved, Planar
+from .quantised import Quantised, Scaled
 from .structured import Banded, Diagonal, Symmetric, Triangular, Zero
 from .views import Gather, Scatter, Transposed
 
@@ -16,6 +17,8 @@ __all__ = [
     "Layout",
     "Padded",
     "Planar",
+    "Quantised",
+    "Scaled",
     "Scatter",
     "Swizzled",
     "Symmetric",

@@ -2,9 +2,11 @@
 
 from ..plugins import finder
 from .base import Accumulator, Core, Operator, Stage, Types
+from .ozaki import Ozaki
 from .product import Product
+from .promoted import Promoted
 from .semiring import MaxMin, OrAnd, Semiring
-from .split import Split
+from .split import ScaledSplit, Split
 from .tropical import MaxPlus, MinPlus
 
 __all__ = [
@@ -15,7 +17,10 @@ __all__ = [
     "MinPlus",
     "Operator",
     "OrAnd",
+    "Ozaki",
     "Product",
+    "Promoted",
+    "ScaledSplit",
     "Semiring",
     "Split",
     "Stage",

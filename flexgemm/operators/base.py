@@ -1,6 +1,6 @@
 """The operator contract. An operator is the mathematics; a core is the hardware that it runs on."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Protocol
 
 import attrs
@@ -8,9 +8,11 @@ import numpy as np
 
 from ..component import Component
 from ..lang import Tile, Value
-from ..lang.dtypes import FLOATS, FP8, HALVES, DType, boolean, f16, f32, i32
+from ..lang.dtypes import FLOATS, FP8, HALVES, DType, boolean, f16, f32, i32, tf32
 from ..lang.fragment import Placement
 from ..lang.functions import promote
+
+Terms = Sequence[tuple[Tile, Tile]]  # each is a plane of A and a plane of B
 
 
 @attrs.frozen
@@ -18,6 +20,7 @@ class Types:
     factor: DType  # what the elements of A and B are multiplied as
     accumulator: DType
     result: DType  # what is stored, unless the epilogue or the caller says otherwise
+    partial: DType | None = None  # what the core sums in, if that is not the accumulator's type
 
 
 class Accumulator(Protocol):
@@ -48,9 +51,11 @@ class Core(Protocol):
 
     def accumulator(self) -> Accumulator: ...
 
-    @property
-    def scratch(self) -> Accumulator:
-        """One that carries nothing from a `step` to the next, and so can serve several sums. Take it in `start`."""
+    def pieces(self, terms: Terms, release: Callable[[], None]) -> Iterator[tuple[slice, Value]]:
+        """The sum of these products, a few of this thread's rows at a time: which rows, and their values.
+
+        It takes fewer registers than an accumulator. `release` is called once the tiles have been read.
+        """
 
     def terms(self, a: Any, b: Any, depth: Any, *, compact: bool = False) -> Iterator[tuple[Any, Any, Any]]:
         """A kernel loop over k up to `depth`, on the scalar core: this thread's elements of `a` and `b`, and k.
@@ -71,6 +76,7 @@ class Stage:
     b: dict[Any, Any]
     start: Any  # the k of the tiles' first column
     depth: Any  # how much of the tiles' K is inside the problem
+    round: Any  # see `Operator.rounds`
     release: Callable[[], None]  # call it to let the stage be refilled before `step` ends; it waits for its products
 
 
@@ -90,7 +96,7 @@ class Operator(Component):
     # multiplies complex and dual numbers, a part at a time, and layouts with absent elements.
     is_product: ClassVar[bool] = False
 
-    scratch: ClassVar[int] = 0  # 1 if `Core.scratch` is among its accumulators
+    scratch: ClassVar[int] = 0  # 1 if it uses `Core.pieces`, whose registers `accumulators` does not count
     group: ClassVar[int] = 1  # how many values of k one element of a plane stands for; a stage's k counts these
 
     @property
@@ -109,8 +115,16 @@ class Operator(Component):
         return 1
 
     @property
+    def rounds(self) -> int:
+        """How many products are run for each tile, one after another. If several, each plane is a list of that many.
+
+        What `finish` gives for each, as `types.factor`, is put aside, and `combined` gets them all.
+        """
+        return 1
+
+    @property
     def retry(self) -> "Operator | None":
-        """An operator that the device runs the product with again, if any of this one's sums is not finite."""
+        """An operator that the device runs the product with again, if a sum or one of `exponents` is not finite."""
         return None
 
     def types(self, a: DType, b: DType) -> Types:
@@ -135,14 +149,20 @@ class Operator(Component):
         """An operand as a transform or `reference` gets it: in the accumulator's type, if that loses nothing."""
         return x.astype(dtype if x.itemsize < dtype.itemsize or np.can_cast(x.dtype, dtype) else x.dtype)
 
+    def exponents(self, x: Any) -> Any:
+        """Powers of two, one for each row of an operand, or None. `planes` gets the rows divided by them."""
+        return None
+
     def planes(self, x: Any, types: Types) -> dict[str, Any]:
         """The named tiles that a stage holds for an operand `x`, each a NumPy function of it.
 
-        Planes that are all float16, or all bfloat16, go to the tensor cores.
+        Planes that are all float16, all bfloat16, all fp8 or all 8-bit integers go to the tensor cores.
         A plane that is `x` itself is loaded straight from `x`'s memory. One with no axes, such as a reduction
         of `x`, is computed beforehand, and a stage holds it as a value.
         """
-        return {"value": x.astype(types.factor) if types.factor in HALVES else x}
+        return {
+            "value": x.astype(f32) if types.factor == tf32 else x.astype(types.factor) if types.factor in HALVES else x
+        }
 
     def start(self, core: Core) -> Any:
         return core.accumulator()
@@ -153,6 +173,10 @@ class Operator(Component):
     def finish(self, state: Any) -> Any:
         """This thread's share of the sum, or a tuple of that and the `extras`."""
         return state.read()
+
+    def combined(self, sums: Sequence[Any]) -> Any:
+        """The sum, as a NumPy function of what each of its `rounds` finished with."""
+        return sums[0]
 
     def result(self, acc: Any, types: Types) -> Any:
         """A NumPy function of the sum, which the epilogue sees. With none, `types.result` is what is stored."""

@@ -23,7 +23,7 @@ class Combination(Operator):
 
     @property
     def accumulators(self) -> int:
-        return len(self.sums) * (self.operator.accumulators - self.scratch) + self.scratch
+        return len(self.sums) * self.operator.accumulators
 
     @property
     def scratch(self) -> int:  # type: ignore[override]
@@ -32,6 +32,10 @@ class Combination(Operator):
     @property
     def products(self) -> int:
         return sum(map(len, self.sums)) * self.operator.products
+
+    @property
+    def rounds(self) -> int:
+        return self.operator.rounds
 
     @property
     def tensor_cores(self) -> bool:  # type: ignore[override]

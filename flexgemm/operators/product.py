@@ -9,6 +9,6 @@ from .base import Operator
 
 @attrs.frozen
 class Product(Operator):
-    """Sums of products: on the tensor cores for 16-bit floats and fp8, and by fused multiply-add for the rest."""
+    """Sums of products. As a spec's operator it leaves the method to the planner, which goes by `precision`."""
 
     is_product: ClassVar[bool] = True

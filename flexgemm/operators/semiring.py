@@ -7,7 +7,7 @@ import attrs
 import numpy as np
 
 from ..lang import Value, variable
-from ..lang.dtypes import FLOATS, DType, boolean, f16, f32, i32
+from ..lang.dtypes import FLOATS, DType, boolean, i32
 from .base import Core, Operator, Stage, Types
 
 
@@ -129,10 +129,10 @@ class OrAnd(Operator):
     """Whether any k has both elements nonzero. It counts them on the tensor cores."""
 
     def types(self, a: DType, b: DType) -> Types:
-        return Types(f16, f32, boolean)
+        return Types(boolean, i32, boolean)
 
     def planes(self, x: Any, types: Types) -> dict[str, Any]:
-        return {"value": (x != 0).astype(f16)}
+        return {"value": x if x.dtype == boolean else x != 0}
 
     def reference(self, a: np.ndarray, b: np.ndarray) -> Any:
         return (a != 0).astype(float) @ (b != 0)

@@ -1,5 +1,6 @@
-"""The two operands as an operator's planes, and what is done about their absent elements."""
+"""The two operands as an operator's planes."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,26 +8,22 @@ import attrs
 import numpy as np
 
 from ..lang import ceil_div, dtypes, pairs
-from ..lang.dtypes import FLOATS, PARTS, DType, boolean
+from ..lang.dtypes import PARTS, DType
 from ..lang.formula import Node
 from ..lang.functions import promote
 from ..lang.symbol import Symbol
-from ..operators import Operator, OrAnd, Product, Semiring, Split, Types
+from ..operators import Operator, Types
 from ..operators.combination import Combination, Term
 
 
 @attrs.frozen(eq=False)
-class Pattern:
-    """Which of an operand's elements exist."""
+class Codes:
+    """An operand that is a `Quantised` along K, with everything seen as rows by K."""
 
-    layout: str
-    present: Symbol
-    k_range: tuple[Symbol, ...]  # the first and last k, from a tile's first and last row or column; or nothing
-
-    @property
-    def is_diagonal(self) -> bool:
-        forms = self.present.graph.formula(*self.k_range).affine_forms(2)
-        return [None if form is None else form.tolist() for form in forms] == [[1, 0, 0], [0, 1, 0]]
+    elements: Symbol
+    words: Symbol
+    bits: int
+    parameters: tuple[Symbol, ...]
 
 
 @attrs.define(eq=False)
@@ -37,12 +34,17 @@ class Factors:
     operator: Operator
     identity: object
     types: Types
+    codes: Sequence[Codes | None] = (None, None)
+    scales: Sequence[Symbol | None] = (None, None)  # that `a` and `b` lack, as rows by K
     ranges: Sequence[tuple[Symbol, ...]] = ((), ())
     condition: Symbol | None = None  # the product is computed this way only if this holds
     retry: "Factors | None" = None  # what runs next if a sum is not finite
-    product: Symbol | None = None  # if it takes no sum, and so no pass
-    planes: list[dict[Any, Symbol]] = attrs.Factory(list)  # of A as M x K, and of B as N x K
+    # Filled in by `split`. A diagonal's product takes no sum, and so has no planes.
+    product: Symbol | None = None  # as a function of the operator's sums, if it is not just those
+    planes: list[dict[Any, list[Symbol]]] = attrs.Factory(list)  # of A as M x K and B as N x K, for each round
     scalars: list[dict[Any, Symbol]] = attrs.Factory(list)
+    coarse: list[dict[Any, Symbol]] = attrs.Factory(list)  # the scales that vary along K
+    failure: Symbol | None = None  # what calls for the retry, if the sums themselves cannot
 
     @property
     def sums(self) -> tuple[tuple[Term, ...], ...]:
@@ -54,43 +56,85 @@ class Factors:
     @property
     def results(self) -> int:
         """How many arrays the operator finishes with."""
-        return len(self.sums) + len(self.operator.extras)
+        return len(self.sums) * self.operator.rounds + len(self.operator.extras)
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        (*_, m, k), n = rows_by_k(self.a, 0).shape, rows_by_k(self.b, 1).shape[-2]
+        return m, n, k
 
     def split(self, masks: Sequence[Symbol | None] = (None, None)) -> "Factors":
         """Fill in the planes: the operator's for each part, and for each mask, one called "present"."""
-        self.planes, self.scalars = [], []
-        for side, (operand, mask) in enumerate(zip((self.a, self.b), masks, strict=True)):
-            x = _rows_by_k(operand, side)
-            planes: dict[Any, Symbol] = {
-                (which, name): x.graph.symbol(plane)
-                for which, part in enumerate(x.parts)
+        if self.operator.rounds > 1 and len(self.sums) > 1:
+            raise TypeError(f"{type(self.operator).__name__} has rounds, and so takes only real numbers")
+        self.planes, self.scalars, self.coarse = [], [], []
+        operands = rows_by_k(self.a, 0), rows_by_k(self.b, 1)
+        exponents = [self._exponents(x) for x in operands]
+        for side, (x, exponent, mask, scale) in enumerate(zip(operands, exponents, masks, self.scales, strict=True)):
+            wide = (part.converted(self.types.accumulator) for part in x.parts)
+            parts = x.parts if exponent is None else [np.ldexp(part, -exponent) for part in wide]
+            planes: dict[Any, list[Symbol]] = {
+                (which, name): list(map(x.graph.symbol, plane if isinstance(plane, list) else [plane]))
+                for which, part in enumerate(parts)
                 for name, plane in self.operator.planes(part, self.types).items()
             }
-            planes |= {} if mask is None else {(None, "present"): _rows_by_k(mask, side)}
+            planes |= {} if mask is None else {(None, "present"): [rows_by_k(mask, side)]}
             planes = planes if len(self.sums) > 1 else {name: y for (_, name), y in planes.items()}
             shape = (*self.batch, x.shape[-2], ceil_div(x.shape[-1], self.operator.group))
-            self.planes.append({name: y.broadcast_to(shape) for name, y in planes.items() if y.ndim})
-            self.scalars.append({name: y for name, y in planes.items() if not y.ndim})
+            self.planes.append({name: [z.broadcast_to(shape) for z in y] for name, y in planes.items() if y[0].ndim})
+            self.scalars.append({name: y[0] for name, y in planes.items() if not y[0].ndim})
+            self.coarse.append({"scale": scale.broadcast_to(shape)} if scale is not None and k_block(scale) else {})
+        self._restore(exponents)
         self.operator = Combination(self.operator, self.sums) if len(self.sums) > 1 else self.operator
         return self
 
+    def _exponents(self, x: Symbol) -> Any:
+        """The parts of a pair are added to each other, and so must share theirs."""
+        wide = (abs(part.converted(self.types.accumulator)) for part in x.parts)
+        return self.operator.exponents(functools.reduce(np.maximum, wide)) if x.shape[-1] else None
+
+    def _restore(self, exponents: Sequence[Any]) -> None:
+        """Set `product`: the rounds are combined, and what was taken out of the rows and columns is put back."""
+        graph, rounds, shape = self.a.graph, self.operator.rounds, (*self.batch, *self.sizes[:2])
+        gains = [
+            x[..., :1].mT if side else x[..., :1]
+            for side, x in enumerate(self.scales)
+            if x is not None and not k_block(x)
+        ]
+        if rounds == 1 and exponents[0] is None and not gains:
+            return
+        dtype = self.types.factor if rounds > 1 else self.types.accumulator
+        parts: list[Any] = [graph.accumulator(dtype, shape, at) for at in range(len(self.sums) * rounds)]
+        parts = [self.operator.combined(parts)] if rounds > 1 else parts
+        if exponents[0] is not None:
+            parts = [np.ldexp(part, exponents[0] + exponents[1].mT) for part in parts]
+            self.failure = ~(np.isfinite(exponents[0]).all() & np.isfinite(exponents[1]).all()) if rounds > 1 else None
+        for gain in gains:
+            parts = [part.converted(gain.dtype) * gain for part in parts]
+        kind = product_type(self.operator, self.a, self.b, parts[0].dtype)
+        self.product = graph.paired(kind, *parts) if kind in PARTS else parts[0]
+
     @property
     def symbols(self) -> list[Symbol]:
-        planes = (x for group in (*self.planes, *self.scalars) for x in group.values())
-        optional = [*([] if self.condition is None else [self.condition]), *(self.retry.symbols if self.retry else [])]
-        return [*planes, *self.ranges[0], *self.ranges[1], *optional]
+        """All that its passes read."""
+        planes = (x for side in self.planes for rounds in side.values() for x in rounds)
+        values = (x for side in (*self.scalars, *self.coarse) for x in side.values())
+        optional = (x for x in (self.condition, self.product, self.failure) if x is not None)
+        retry = self.retry.symbols if self.retry else []
+        return [*planes, *values, *self.ranges[0], *self.ranges[1], *optional, *retry]
 
     def inlined(self, x: Symbol) -> Symbol:
-        """With the product written into it, if each of its sums has only one term."""
-        graph, product = x.graph, self.product
+        """With `product` in place of the accumulator."""
+        graph = x.graph
+        parts: tuple[Symbol, ...] = () if self.product is None else self.product.parts
 
         def replaced(node: Node) -> Node:
-            if product is None or node.op != "accumulator":
+            if node.op != "accumulator" or node.detail >= len(parts):
                 return node
-            part: Symbol = product.parts[node.detail]
+            part: Symbol = parts[node.detail]
             return graph.nodes[part.at([Symbol(graph, arg, ()) for arg in node.args], ()).node]
 
-        return x if product is None else x.rewritten(replaced)
+        return x.rewritten(replaced) if parts else x
 
     def as_matrices(self, x: Symbol) -> Symbol:
         """With the axes that a vector's product lacks."""
@@ -109,66 +153,10 @@ def product_type(operator: Operator, a: Any, b: Any, parts: DType) -> DType:
     return dtypes.like(promote(*kinds), parts)
 
 
-def _rows_by_k(x: Symbol, side: int) -> Symbol:
+def rows_by_k(x: Symbol, side: int) -> Symbol:
     return x[None] if x.ndim == 1 else x.mT if side else x
 
 
-def variants(plain: Factors, patterns: Sequence[Pattern | None], capability: int) -> list[Factors]:
-    """The ways to compute the product. Which of them runs is decided on the device."""
-    if any(patterns):
-        return _with_absent_elements(plain, patterns)
-    shortcut = plain.operator.shortcut(_rows_by_k(plain.a, 0), _rows_by_k(plain.b, 1), capability)
-    if shortcut is None:
-        return [_with_retry(plain, plain.operator.retry)]
-    condition, faster = plain.a.graph.symbol(shortcut[0]).converted(boolean), shortcut[1]
-    if condition.ndim:
-        raise TypeError(f"a shortcut's condition must be one value, not of shape {condition.shape}; use np.all")
-    ways = attrs.evolve(plain, operator=faster, condition=condition), attrs.evolve(plain, condition=~condition)
-    return [_with_retry(way, way.operator.retry) for way in ways]
-
-
-def _with_retry(first: Factors, retry: Operator | None, masks: Sequence[Symbol | None] = (None, None)) -> Factors:
-    first.retry = None if retry is None else attrs.evolve(first, operator=retry).split(masks)
-    return first.split()
-
-
-def _with_absent_elements(plain: Factors, patterns: Sequence[Pattern | None]) -> list[Factors]:
-    """A semiring tests each term for absence. In the ordinary product a zero will do, unless it meets an Inf or a NaN.
-
-    So only if a sum is not finite is the product run again, as a semiring.
-    """
-    operator, masks = plain.operator, [None if pattern is None else pattern.present for pattern in patterns]
-    a, b = (
-        x if mask is None else x.apply("where", mask, x, np.zeros((), dtypes.part(x.dtype)))
-        for x, mask in zip((plain.a, plain.b), masks, strict=True)
-    )
-    zeroed = attrs.evolve(plain, a=a, b=b, ranges=[() if pattern is None else pattern.k_range for pattern in patterns])
-    if isinstance(operator, Semiring):
-        return [zeroed.split(masks)]
-    if (not operator.is_product and type(operator) is not OrAnd) or operator.group > 1:
-        name = next(pattern.layout for pattern in patterns if pattern)
-        raise TypeError(f"{name} cannot be used with {type(operator).__name__}, which has no rule for absent elements")
-    for side, pattern in enumerate(patterns):
-        if pattern and pattern.is_diagonal and type(operator) in (Product, Split) and min(a.ndim, b.ndim) > 1:
-            product = _single_terms(a, b, masks, side, plain.batch, plain.types.accumulator)
-            return [attrs.evolve(zeroed, product=product)]
-    facing = [dtypes.part(x.dtype) for x, other in zip((b, a), patterns, strict=True) if other]
-    may_fail = operator.retry is not None or (operator.is_product and any(dtype in FLOATS for dtype in facing))
-    return [_with_retry(zeroed, Semiring(np.add, np.multiply, 0) if may_fail else None, masks)]
-
-
-def _single_terms(
-    a: Symbol, b: Symbol, masks: Sequence[Symbol | None], side: int, batch: tuple[int, ...], dtype: DType
-) -> Symbol:
-    """The product when the operand on `side` is diagonal, so that k is the row, or the column."""
-    *problem, i, j = a.graph.indices((*batch, a.shape[-2], b.shape[-1]))
-    k = (i, j)[side]
-
-    def at(x: Symbol, row: Symbol, column: Symbol) -> Symbol:
-        return x.broadcast_to((*batch, *x.shape[-2:]))[(*problem, row, column)]
-
-    a, b = (x.converted(dtypes.like(x.dtype, dtype)) for x in (a, b))
-    product: Symbol = at(a, i, k) * at(b, k, j)
-    for mask, index in zip(masks, ((i, k), (k, j)), strict=True):
-        product = product if mask is None else product.apply("where", at(mask, *index), product, 0)
-    return product
+def k_block(x: Symbol) -> int:
+    """For an array of rows by K, see `Formula.block`."""
+    return x.graph.formula(x).block(-1)

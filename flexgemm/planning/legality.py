@@ -9,9 +9,10 @@ from ..kernels.specialised import REGISTER_FILE, registers
 from ..kernels.stages import stage_bytes
 from ..kernels.writer import HEAVY, Output
 from ..lang import Swizzled
+from ..lang.fragment import STRIP
 from ..lang.isa.threads import WARP
 from .problem import Problem
-from .routing import inlined, output, tile_layouts
+from .routing import coarse_layouts, inlined, output, stage_layouts, tile_layouts
 
 SPARE_REGISTERS = 32  # a thread needs at least these beside its accumulators
 
@@ -19,13 +20,21 @@ SPARE_REGISTERS = 32  # a thread needs at least these beside its accumulators
 def most_stages(problem: Problem, schedule: Schedule, target: Target) -> int:
     """How many stages fit in shared memory, beside the patches and the barriers."""
     fixed = schedule.teams * schedule.team_warps * output(problem, schedule, target).bytes_per_warp + 16
-    each = stage_bytes([*tile_layouts(problem, schedule, 0), *tile_layouts(problem, schedule, 1)]) + 16
+    each = stage_bytes(stage_layouts(problem, schedule)) + 16
     return (target.shared_bytes - fixed) // each
 
 
 def accumulator_registers(problem: Problem, schedule: Schedule) -> int:
     size = schedule.tile[0] * schedule.tile[1] * problem.accumulator.itemsize
     return problem.operator.accumulators * size // (4 * WARP * schedule.team_warps)
+
+
+def scratch_registers(problem: Problem, schedule: Schedule) -> int:
+    """For `Core.pieces`, which on wgmma takes one strip of rows at a time."""
+    strips = max(1, schedule.tile[0] // schedule.warps[0] // STRIP) if schedule.core == "wgmma" else 1
+    return (
+        problem.operator.scratch * accumulator_registers(problem, schedule) // problem.operator.accumulators // strips
+    )
 
 
 def register_limit(schedule: Schedule) -> int:
@@ -40,7 +49,7 @@ def spare_registers(problem: Problem, schedule: Schedule, results: Output) -> in
         return 0
     predicated = any(isinstance(route, PredicatedOut) for route in results.routes)
     working = 80 if predicated else 24 if schedule.pingpong else 48
-    working += 48 if inlined(problem, schedule, 0) else 0
+    working += scratch_registers(problem, schedule) + (48 if inlined(problem, schedule, 0) else 0)
     return max(0, register_limit(schedule) - accumulator_registers(problem, schedule) - working)
 
 
@@ -49,10 +58,22 @@ def objections(problem: Problem, schedule: Schedule, target: Target) -> Iterator
     (m, n, k), (down, across) = schedule.tile, schedule.warps
     if schedule.core != "scalar" and schedule.core not in problem.tensor_cores:
         given = " and ".join(map(str, (*problem.a.dtypes, *problem.b.dtypes)))
-        wanted = "float64" if schedule.core == "dmma" else "float16 or bfloat16"
+        wanted = "float64" if schedule.core == "dmma" else "float16, bfloat16, fp8, 8-bit integer or tf32"
         yield f"the {schedule.core} core needs sums of products of {wanted} planes; these are {given}"
     if m % (16 * down) or n % (16 * across) or k % 16 or max(m, n, k) > 256:
         yield f"tile {schedule.tile} must be at most 256 each way, and give {down} x {across} warps multiples of 16"
+    if schedule.core in ("wgmma", "mma") and k * problem.b.dtypes[0].itemsize % 32:
+        yield f"the {schedule.core} core takes 32 bytes of K at a time, which do not divide tile {schedule.tile}"
+    for side, x in enumerate(problem.sides(schedule.swap)):
+        if (
+            x.coarse
+            and coarse_layouts(problem, schedule, side)
+            and x.coarse.block % k
+            and (k % x.coarse.block or not x.codes)
+        ):
+            yield f"tile {schedule.tile} must divide the {x.coarse.block} values of K that share a scale"
+    if problem.operator.rounds > 1 and schedule.pingpong:
+        yield "pingpong cannot be used with an operator that has rounds"
     if schedule.core == "wgmma" and (schedule.loop != "specialised" or down % 4):
         yield "the wgmma core needs the specialised loop, and a multiple of 4 warps along M"
     if schedule.loop == "specialised":
@@ -61,8 +82,8 @@ def objections(problem: Problem, schedule: Schedule, target: Target) -> Iterator
         yield "pingpong and clusters need the specialised loop"
     if schedule.teams * schedule.team_warps > 16:
         yield f"a block has at most 16 warps that multiply, not {schedule.teams * schedule.team_warps}"
-    needed, limit = accumulator_registers(problem, schedule), register_limit(schedule) - SPARE_REGISTERS
-    if needed > limit:
+    needed = accumulator_registers(problem, schedule) + scratch_registers(problem, schedule)
+    if needed > (limit := register_limit(schedule) - SPARE_REGISTERS):
         yield f"the accumulators need {needed} registers a thread, and there is room for {limit}"
 
 

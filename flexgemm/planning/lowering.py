@@ -1,5 +1,7 @@
 """Lowering: a job's steps become schedules, a workspace and a list of launches."""
 
+import contextlib
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,32 +11,39 @@ import attrs
 from ..backends import Target
 from ..kernels.folding import Folding, fold
 from ..kernels.multistage import multistage
-from ..kernels.order import Banded, Conditional, Reach, Skipping
+from ..kernels.order import Banded, Conditional, Panel, Rounds, Skipping
 from ..kernels.packing import Packing, pack
-from ..kernels.routes_in import AsyncIn, Gathered, Inlined, TmaIn
+from ..kernels.register_routes import Inlined, Unpacked
+from ..kernels.routes_in import AsyncIn, Gathered, TmaIn
 from ..kernels.routes_out import Partials, PredicatedOut, TmaOut
 from ..kernels.scattering import THREADS, WAYS, Combining, combine, merge
 from ..kernels.schedule import Schedule
 from ..kernels.specialised import specialised
 from ..kernels.stages import Factor, Recipe
-from ..lang import Launch, Size, Tensor, ceil_div, launch, round_up
-from ..lang.dtypes import FP8
+from ..kernels.stash import Stash
+from ..kernels.writer import Output
+from ..lang import Launch, Size, Tensor, ceil_div, launch
+from ..lang.dtypes import FP8, u32
 from ..lang.formula import Formula
 from ..lang.fragment import STRIP
 from ..lang.graph import Graph
-from ..lang.tensor import row_major
+from ..lang.isa.threads import WARP
 from ..memo import memoised
 from .choosing import choose
+from .feeds import Feed, factors
 from .legality import spare_registers
-from .problem import Fold, Job, Matrix, Problem, Reduction, Sort
-from .routing import direct_route, inlined, output, tile_layouts
+from .panels import Window, packed, windows
+from .problem import Fold, Job, Problem, Reduction, Sort
+from .routing import output, staged
 
 MAX_COUNT = 2**30  # of the tiles, vectors or terms that one kernel counts through
+RESIDENT = 2  # blocks on an SM, where the multistage loop is made persistent
 _ROUTE_NAMES = {
     TmaIn: "TMA",
     AsyncIn: "cp.async",
     Gathered: "gathered",
     Inlined: "loaded directly, then computed in registers",
+    Unpacked: "loaded directly, then unpacked in registers",
     TmaOut: "TMA",
     PredicatedOut: "predicated stores",
 }
@@ -46,46 +55,66 @@ class Pass:
     schedule: Schedule
     routes: dict[str, str]  # in words, for `explain`
     launch: int  # its place in the list
+    panels: int
 
 
-@attrs.frozen
+@attrs.frozen(eq=False)
 class Lowered:
     launches: tuple[Launch, ...]
     workspace_bytes: int
     passes: tuple[Pass, ...]
+    overflowing: str | None  # a kernel that would have too many items, unless panels cut them down
+
+
+class _NoRoom(Exception):
+    """Even the least panels would not fit."""
 
 
 @memoised
-def lower(job: Job, target: Target, wanted: Schedule) -> Lowered:
+def lower(job: Job, target: Target, wanted: Schedule, bound: int) -> Lowered:
+    """In panels, if that brings the workspace within `bound` bytes."""
     nodes = (node for step in job.steps for formula in step.formulas for node in formula.nodes)
     if target.capability < 89 and any(node.dtype in FP8 and node.op not in ("read", "constant") for node in nodes):
         raise ValueError(f"rounding to fp8, as out_dtype or with astype, needs sm_89 or later, not {target.arch}")
-    lowering = _Lowering(target, job.workspace_bytes)
-    for step in job.steps:
-        if isinstance(step, Fold):
-            lowering.fold(step)
-        elif isinstance(step, Sort):
-            lowering.sort(step)
-        elif isinstance(step, Combining):
-            lowering.launch(combine, ceil_div(step.items, THREADS), step.items, step, target.has_tma)
-        else:
-            # A retry is rare: it is not held to the schedule, and it takes no workspace for packing.
-            lowering.product(step, choose(step, target, Schedule(pack=False) if step.is_retry else wanted))
-    return Lowered(tuple(lowering.launches), lowering.graph.workspace_bytes, tuple(lowering.passes))
+    whole = _Lowering(target, job.workspace_bytes, None)
+    lowered = whole.run(job, wanted)
+    if lowered.workspace_bytes > bound:
+        with contextlib.suppress(_NoRoom):
+            arena = range(lowered.workspace_bytes - whole.packed_bytes, bound)
+            lowered = _Lowering(target, job.workspace_bytes, arena).run(job, wanted)
+    if lowered.overflowing:
+        raise ValueError(f"the {lowered.overflowing} kernel would have over {MAX_COUNT:,} items; split the batch")
+    return lowered
 
 
 class _Lowering:
-    def __init__(self, target: Target, workspace_bytes: int) -> None:
-        self.target, self.graph = target, Graph()
-        self.graph.workspace_bytes = workspace_bytes
+    def __init__(self, target: Target, workspace_bytes: int, arena: range | None) -> None:
+        """Panels take turns in the `arena`, which comes after everything else in the workspace."""
+        self.target, self.graph, self.arena = target, Graph(workspace_bytes), arena
         self.launches: list[Launch] = []
         self.passes: list[Pass] = []
-        self.packed: dict[object, list[Tensor]] = {}
+        self.packed: dict[object, tuple[object, list[Tensor]]] = {}  # by place: what is there, and its planes
+        self.packed_bytes = 0
+        self.overflowing: str | None = None
+
+    def run(self, job: Job, wanted: Schedule) -> Lowered:
+        for step in job.steps:
+            if isinstance(step, Fold):
+                self.fold(step)
+            elif isinstance(step, Sort):
+                self.sort(step)
+            elif isinstance(step, Combining):
+                self.launch(combine, ceil_div(step.items, THREADS), step.items, step, self.target.has_tma)
+            else:
+                # A retry is rare: it is not held to the schedule, and it takes no workspace for packing.
+                self.product(step, choose(step, self.target, Schedule(pack=False) if step.is_retry else wanted))
+        size = self.graph.workspace_bytes if self.arena is None else self.arena.start + self.packed_bytes
+        return Lowered(tuple(self.launches), size, tuple(self.passes), self.overflowing)
 
     def launch(self, function: Callable[..., None], blocks: int, count: int, *arguments: Any) -> None:
         if count > MAX_COUNT:
-            raise ValueError(f"the {function.__name__} kernel would have over {MAX_COUNT:,} items; split the batch")
-        if blocks:
+            self.overflowing = function.__name__
+        elif blocks:
             self.launches.append(launch(function, int(blocks), *arguments))
 
     def fold(self, step: Fold, condition: Formula | None = None) -> None:
@@ -103,68 +132,88 @@ class _Lowering:
         results = output(problem, schedule, self.target)
         partials = [self._partials(reduction, problem, schedule, results.width) for reduction in problem.reductions]
         if 0 not in problem.shape:
-            packings: list[Packing] = []
-            factors, routes = zip(*(self._factor(problem, schedule, side, packings) for side in (0, 1)), strict=True)
-            vectors, blocks = (sum(math.prod(job.grid) for job in packings), sum(job.blocks for job in packings))
-            self.launch(pack, blocks, vectors, tuple(packings), problem.condition, self.target.has_tma)
-            names = dict(zip("AB", routes[:: -1 if schedule.swap else 1], strict=True))
+            feeds = Feed.all(problem, schedule)
+            whole = Window((0,) * len(problem.shape), (*problem.batch, *(x.matrix.shape[-2] for x in feeds[:2])))
+            spare, stash = spare_registers(problem, schedule, results), self._stash(problem, schedule, whole, results)
+            results = attrs.evolve(results, partials=tuple(x for x, _ in partials), stash=stash, spare_registers=spare)
+            results = attrs.evolve(results, staged=staged(problem, schedule, results.width))
+            panels, first = self._panels(whole, feeds), len(self.launches)
+            cleared = self.graph.formula(self.graph.symbol(False))
+            packings = [] if problem.alarm is None else [Packing.of(cleared, (problem.alarm,))]
+            starts = list(itertools.accumulate((x.bytes(panels[0]) for x in feeds[:-1]), initial=0))
+            for panel in panels:
+                routes = [
+                    x.routes(self._pack(x, start, panel, packings)) for x, start in zip(feeds, starts, strict=True)
+                ]
+                items, blocks = sum(job.items for job in packings), sum(job.blocks for job in packings)
+                self.launch(pack, blocks, items, tuple(packings), problem.condition, self.target.has_tma)
+                first, packings = len(self.launches) if panel is panels[0] else first, []
+                self._main_loop(feeds[:2], panel, whole, factors(feeds, routes), results)
+            words = ["packed, then " * x.is_packed + _names(y) for x, y in zip(feeds[:2], routes, strict=False)]
+            names = dict(zip("AB", words[:: -1 if schedule.swap else 1], strict=True))
             names["D"] = ", ".join(filter(None, [_names(results.routes), "partial reductions" * bool(partials)]))
-            self.passes.append(Pass(problem, schedule, names, len(self.launches)))
-            spare = spare_registers(problem, schedule, results)
-            results = attrs.evolve(results, partials=tuple(x for x, _ in partials), spare_registers=spare)
-            self._main_loop(problem, schedule, factors, results)
+            self.passes.append(Pass(problem, schedule, names, first, len(panels)))
         for _, folding in partials:
             self.fold(folding, problem.condition)
 
-    def _main_loop(self, problem: Problem, schedule: Schedule, factors: Sequence[Factor], results: Any) -> None:
-        m, n = (matrix.shape[-2] for matrix in problem.sides(schedule.swap))
-        order: Any = Banded.over(problem.batch, m, n, problem.k, schedule)
-        tiles, cluster, persistent = order.total, schedule.cluster_blocks, schedule.loop == "specialised"
-        if any(problem.k_ranges):
-            order = Skipping(order, tuple(_reach(problem, schedule, side) for side in (0, 1)))
+    def _panels(self, whole: Window, feeds: Sequence[Feed]) -> list[Window]:
+        if self.arena is None:
+            return [whole]
+
+        def need(window: Window) -> int:
+            return sum(feed.bytes(window) for feed in feeds)
+
+        units = (*[1] * (len(whole.shape) - 2), *(feed.span for feed in feeds[:2]))
+        if (panels := windows(whole.shape, units, need, self.arena.stop - self.arena.start)) is None:
+            raise _NoRoom
+        self.packed, self.packed_bytes = {}, max(self.packed_bytes, need(panels[0]))
+        return panels
+
+    def _pack(self, feed: Feed, start: int, panel: Window, packings: list[Packing]) -> list[Tensor] | None:
+        """An operand's packed planes. Unless the workspace has them already, their packing joins `packings`."""
+        if not feed.is_packed:
+            return None
+        contents = feed.matrix, feed.inner, panel.side(feed.side, feed.matrix), feed.reach
+        place = (contents, feed.problem.condition) if self.arena is None else start
+        if place not in self.packed or self.packed[place][0] != contents:
+            room = self.graph if self.arena is None else Graph(self.arena.start + start)
+            jobs, planes = packed(*contents, room)
+            packings += jobs
+            self.packed[place] = contents, planes
+            self.packed_bytes += feed.bytes(panel) * (self.arena is None)
+        return self.packed[place][1]
+
+    def _blocks(self, problem: Problem, schedule: Schedule, tiles: int) -> int:
+        """A retry has few, so that they soon find that there is no work. So have rounds, for each needs a stash."""
+        if schedule.loop == "specialised":
+            return min(tiles, self.target.sms // schedule.cluster_blocks) * schedule.cluster_blocks
+        return min(tiles, RESIDENT * self.target.sms) if problem.is_retry or problem.operator.rounds > 1 else tiles
+
+    def _stash(self, problem: Problem, schedule: Schedule, whole: Window, results: Output) -> Stash | None:
+        if (rounds := problem.operator.rounds) == 1:
+            return None
+        blocks = self._blocks(problem, schedule, Banded.over(whole.shape, problem.k, schedule).total)
+        patches = math.prod(schedule.tile[:2]) // (schedule.team_warps * STRIP * results.width)
+        size, sums = STRIP * results.width // WARP * problem.types.factor.itemsize, problem.operator.accumulators
+        shape = Stash.shape(blocks, sums, rounds, patches, WARP * schedule.team_warps, size)
+        return Stash(self.graph.scratch(u32, shape), problem.types.factor, rounds)
+
+    def _main_loop(
+        self, feeds: Sequence[Feed], panel: Window, whole: Window, sides: Sequence[Factor], results: Output
+    ) -> None:
+        problem, schedule = feeds[0].problem, feeds[0].schedule
+        order: Any = Banded.over(panel.shape, problem.k, schedule)
+        tiles, rounds = order.total, problem.operator.rounds
+        if panel != whole:
+            order = Panel(order, tuple(map(Size, panel.first)), (Size(whole.shape[-2]), Size(whole.shape[-1])))
+        order = Skipping(order, tuple(feed.reach for feed in feeds)) if any(problem.k_ranges) else order
+        order = order if rounds == 1 else Rounds(order, rounds)
         order = order if problem.condition is None else Conditional(order, problem.condition)
-        blocks = min(tiles, self.target.sms // cluster) * cluster if persistent else tiles
         # Whatever reaches the kernel by other ways is left out of its identity.
-        recipe = Recipe(
-            attrs.evolve(schedule, band=1, pack=True), problem.operator, problem.accumulator, problem.identity
-        )
-        self.launch(specialised if persistent else multistage, blocks, tiles, recipe, order, *factors, results)
-
-    def _factor(self, problem: Problem, schedule: Schedule, side: int, packings: list[Packing]) -> tuple[Factor, str]:
-        matrix, layouts = problem.sides(schedule.swap)[side], tile_layouts(problem, schedule, side)
-
-        def direct(views: Sequence[Tensor | None]) -> list[Any]:
-            return [direct_route(view, layout, schedule, side) for view, layout in zip(views, layouts, strict=True)]
-
-        routes = direct(matrix.views)
-        if source := inlined(problem, schedule, side):
-            (route,), depth = direct(source[:1]), Size(problem.k) if problem.k % schedule.tile[2] else None
-            routes = [Inlined(route, source[1], depth)]
-        if packed := not all(routes) and schedule.pack:
-            reach = _reach(problem, schedule, side)
-            if (key := (matrix, reach, problem.condition)) not in self.packed:
-                self.packed[key] = self._pack(matrix, reach, packings)
-            routes = direct(self.packed[key])
-        routes = [
-            route or Gathered(layout, matrix.formula.only(plane), *map(Size, matrix.shape[-2:]))
-            for plane, (route, layout) in enumerate(zip(routes, layouts, strict=True))
-        ]
-        factor = Factor(problem.planes[side ^ schedule.swap], tuple(routes), problem.scalars[side ^ schedule.swap])
-        return factor, "packed, then " * packed + _names(routes)
-
-    def _pack(self, matrix: Matrix, reach: Reach | None, packings: list[Packing]) -> list[Tensor]:
-        """Make room for a matrix's planes, and give the arrays that they will be."""
-        *batch, rows, depth = (max(extent, 1) for extent in matrix.distinct_shape)
-        inner, outer = (depth, rows) if matrix.inner else (rows, depth)
-        line = 128 // min(dtype.itemsize for dtype in matrix.dtypes)  # rows that start on cache lines load fastest
-        stored = (*batch, outer, round_up(inner, line if inner > 4 * line else line // 8))
-        planes = [self.graph.scratch(dtype, stored) for dtype in matrix.dtypes]
-        planes = planes if matrix.inner else [plane.mT for plane in planes]
-        if 0 not in matrix.shape:
-            packings.append(Packing.of(matrix.formula, tuple(planes), matrix.inner, reach))
-        steps = [0 if extent == 1 else stride for extent, stride in zip(batch, row_major(stored), strict=False)]
-        shape = [max(extent, 1) for extent in matrix.shape]
-        return [Tensor.of(x.pointer, x.dtype, shape, (*steps, *x.strides[-2:])) for x in planes]
+        bare = attrs.evolve(schedule, band=1, pack=True)
+        recipe = Recipe(bare, problem.operator, problem.accumulator, problem.identity)
+        function = specialised if schedule.loop == "specialised" else multistage
+        self.launch(function, self._blocks(problem, schedule, tiles), tiles, recipe, order, *sides, results)
 
     def _partials(
         self, reduction: Reduction, problem: Problem, schedule: Schedule, width: int
@@ -185,12 +234,6 @@ class _Lowering:
         cells = [self.graph.symbol(tensor.mT if schedule.swap else tensor) for tensor in tensors]
         folding = Fold(self.graph.formula(*cells), reduction.monoid, reduction.place, cells[0].shape, reduction.shape)
         return Partials(reduction.monoid, tensors, over), folding
-
-
-def _reach(problem: Problem, schedule: Schedule, side: int) -> Reach | None:
-    formula, rows = problem.k_ranges[side ^ schedule.swap], problem.sides(schedule.swap)[side].shape[-2]
-    span = schedule.tile[side] * schedule.cluster[side]
-    return None if formula is None else Reach(formula, Size(rows), span, schedule.tile[2])
 
 
 def _names(routes: Sequence[Any]) -> str:

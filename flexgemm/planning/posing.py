@@ -3,7 +3,6 @@
 The arguments come with a `Tensor` in place of each array, and a `Slot` or a `Long` in place of each scalar.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,16 +15,17 @@ from ..lang.dtypes import PARTS, DType, boolean, f32, i64
 from ..lang.functions import promote
 from ..lang.graph import Graph
 from ..lang.symbol import Symbol
-from ..layouts import Dual, Layout
+from ..layouts import Dual, Layout, Quantised
 from ..operators import Operator, Types
 from ..transforms.base import blocks_of, transformed_type
-from .factors import Factors, Pattern, product_type, variants
+from .factors import Codes, Factors, product_type, rows_by_k
 from .passes import arrange
-from .precision import operator_for
+from .precision import with_method
 from .problem import Job
 from .results import results
 from .spec import Spec
 from .tracing import returned, symbolic
+from .variants import Pattern, variants
 
 MAX_EXTENT = 2**31 - 2**16  # sizes are int32 in kernels, with room for a tile's overhang
 
@@ -49,8 +49,8 @@ def pose(
 ) -> Posed:
     """If there is no `out`, the results' arrays take the slots from `free_slot` on."""
     graph, operator = Graph(), spec.operator
-    (a, a_pattern), (b, b_pattern) = _operand(graph, a, "columns_of"), _operand(graph, b, "rows_of")
-    batch, m, n, k = product_sizes(a.shape, b.shape)
+    (a, a_pattern, a_codes), (b, b_pattern, b_codes) = _operand(graph, a, 0), _operand(graph, b, 1)
+    batch, m, n, _ = product_sizes(a.shape, b.shape)
     wide = part_types(operator, a, b).accumulator
     a = _transformed(a, widened(operator, a, wide), spec.transform_a, "transform_a")
     b = _transformed(b, widened(operator, b, wide), spec.transform_b, "transform_b")
@@ -68,8 +68,8 @@ def pose(
 
     names = [f"out[{at}]" if several else "out" for at in range(len(values))]
     found = results(spec, values, len(extras), types.result, out, names, free_slot)
-    operator = operator_for(spec, a, b, math.prod((*batch, m, n, k)), min(m, n, k), capability)
-    factors = Factors(a, b, batch, operator, identity, types)
+    plain = Factors(a, b, batch, operator, identity, types, (a_codes, b_codes))
+    factors = with_method(spec, plain, capability, dense=not (a_pattern or b_pattern))
     steps = arrange(variants(factors, (a_pattern, b_pattern), capability), found.stores)
     job = Job((*found.before, *steps, *found.after), graph.workspace_bytes)
     return Posed(job, tuple(found.written), tuple(found.duals), several)
@@ -105,14 +105,19 @@ def product_sizes(a: Sequence[int], b: Sequence[int]) -> tuple[tuple[int, ...], 
         raise ValueError(f"a has shape {a} and b has shape {b}, but their batches do not broadcast") from None
 
 
-def _operand(graph: Graph, x: Any, k_range: str) -> tuple[Symbol, Pattern | None]:
+def _operand(graph: Graph, x: Any, side: int) -> tuple[Symbol, Pattern | None, Codes | None]:
     layouts: list[Layout] = []
     symbol = symbolic(graph, x, Role.ARRAY, found=layouts)
-    if not layouts or not hasattr(layout := layouts[-1], "stored"):
-        return symbol, None
-    present = graph.symbol(layout.stored(*graph.indices(symbol.shape))).converted(boolean).broadcast_to(symbol.shape)
-    ends = getattr(layout, k_range)(*graph.indices((1, 1))) if hasattr(layout, k_range) else ()
-    return symbol, Pattern(type(layout).__name__, present, tuple(graph.symbol(end).converted(i64) for end in ends))
+    layout, index = layouts[-1] if layouts else None, graph.indices(symbol.shape)
+    if isinstance(layout, Quantised) and layout.axis == -1 - side:
+        parameters = tuple(rows_by_k(y.broadcast_to(symbol.shape), side) for y in layout.parameters(*index))
+        return symbol, None, Codes(rows_by_k(symbol, side), layout.words, layout.bits, parameters)
+    if layout is None or not hasattr(layout, "stored"):
+        return symbol, None, None
+    present = graph.symbol(layout.stored(*index)).converted(boolean).broadcast_to(symbol.shape)
+    k_range = getattr(layout, ("columns_of", "rows_of")[side], lambda first, last: ())
+    ends = tuple(graph.symbol(end).converted(i64) for end in k_range(*graph.indices((1, 1))))
+    return symbol, Pattern(type(layout).__name__, present, ends), None
 
 
 def _transformed(x: Symbol, wide: Symbol, transform: Any, name: str) -> Symbol:

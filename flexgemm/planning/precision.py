@@ -1,20 +1,94 @@
-"""Which operator computes the ordinary product, at the precision that a spec asks for."""
+"""How the ordinary product is computed, at the precision that a spec asks for. docs/precision.md has the table."""
 
-from typing import Any
+import math
+
+import attrs
 
 from ..lang import dtypes
-from ..lang.dtypes import c64
-from ..lang.functions import promote
-from ..operators import Operator, Product, Split
+from ..lang.dtypes import BYTES, FP8, HALVES, PARTS, f32, f64, i32, tf32
+from ..lang.symbol import Symbol
+from ..operators import Operator, Ozaki, Product, Promoted, ScaledSplit, Split, Types
+from ..operators.ozaki import MAX_DEPTH
+from .factors import Factors, k_block, rows_by_k
 from .spec import Spec
 
-# Splitting costs three more launches and a pass over each operand. Consumer GPUs' tensor cores never repay it.
-SPLIT_TERMS, SPLIT_SIZE, SPLIT_CAPABILITIES = 2**28, 128, (80, 90)
+# The terms, and the least of M and N, from which splitting repays its launches and its passes over the operands.
+SPLIT, SCALED_SPLIT = (2**25, 128), (2**32, 512)
+SPLIT_CAPABILITIES = 80, 90  # consumer GPUs' tensor cores never repay it
+# Seconds for a term in float64, and in int8. Only the H100's are measured; the rest are from data sheets.
+TERM_SECONDS, CONSUMER_TERM_SECONDS = {80: (1e-13, 4e-15), 90: (3.4e-14, 1.4e-15), 100: (5e-14, 2e-15)}, (2e-12, 4e-15)
+OZAKI_OPERAND, OZAKI_RESULT, OZAKI_LAUNCHES = 1.1e-11, 6e-12, 4e-5  # seconds: for an element of each, and in all
+FEW = 2**20  # results, under which the vendor's library cuts K up, and so has shorter sums than one thread's
+LONG, LONG_SPLIT = {f32: 64, f64: 1024}, 8192  # the K past which that shows
 
 
-def operator_for(spec: Spec, a: Any, b: Any, terms: int, least_size: int, capability: int) -> Operator:
-    if type(spec.operator) is not Product or spec.precision == "native" or spec.schedule.core == "scalar":
-        return spec.operator
-    is_single = any(dtypes.is_complex(x.dtype) for x in (a, b)) and promote(a.dtype, b.dtype) == c64
-    pays = terms >= SPLIT_TERMS and least_size >= SPLIT_SIZE and capability in SPLIT_CAPABILITIES
-    return Split() if is_single and (pays or spec.schedule.core in ("wgmma", "mma")) else spec.operator
+def with_method(spec: Spec, plain: Factors, capability: int, *, dense: bool) -> Factors:
+    """With the operator and the types that do the work. `dense` says that no element is absent."""
+    if type(plain.operator) is not Product:
+        return plain
+    factors = _unscaled(plain) if dense else plain
+    a, b = (dtypes.part(x.dtype) for x in (factors.a, factors.b))
+    operator, types = factors.operator, factors.types
+    if a in FP8 and b in FP8 and capability >= 89 and spec.schedule.core != "scalar":
+        types = attrs.evolve(types, factor=a)
+        operator = operator if spec.precision == "native" else Promoted()
+    elif types.factor == f32 and spec.precision == "tf32" and spec.schedule.core != "scalar":
+        types = attrs.evolve(types, factor=tf32)
+    elif types.factor in (f32, f64) and spec.precision != "native":
+        operator = (_single if types.factor == f32 else _double)(spec, factors, capability)
+        types = operator.types(f64, f64) if isinstance(operator, Ozaki) else types
+    scales = [x for x in factors.scales if x is not None]
+    if any(map(k_block, scales)) or (scales and types.accumulator == i32 and factors.sizes[2] > 2**15):  # it might wrap
+        operator, types = Promoted(), Types(types.factor, f32, f32, partial=types.accumulator)
+    return attrs.evolve(factors, operator=operator, types=types)
+
+
+def _unscaled(plain: Factors) -> Factors:
+    """If the operands are narrow numbers times scales that are constant over stages: those, with the scales apart."""
+    (a, a_scale), (b, b_scale) = _scale_apart(plain.a, 0), _scale_apart(plain.b, 1)
+    if (a_scale is None and b_scale is None) or a.dtype in PARTS or b.dtype in PARTS:
+        return plain
+    types = plain.operator.types(a.dtype, b.dtype)
+    if plain.types.accumulator != f32 or not (types.factor in HALVES or (a.dtype in BYTES and b.dtype in BYTES)):
+        return plain
+    return attrs.evolve(plain, a=a, b=b, types=types, scales=(a_scale, b_scale))
+
+
+def _scale_apart(x: Symbol, side: int) -> tuple[Symbol, Symbol | None]:
+    graph, product = x.graph, x.graph.nodes[x.node]
+    for values, scale in (product.args, product.args[::-1]) if product.op == "multiply" and x.size else ():
+        cast, scales = graph.nodes[values], rows_by_k(Symbol(graph, scale, x.shape), side)
+        if cast.op == "cast" and x.dtype == f32 and k_block(scales) % 32 == 0:
+            return Symbol(graph, cast.args[0], x.shape), scales
+    return x, None
+
+
+def _single(spec: Spec, factors: Factors, capability: int) -> Operator:
+    (m, n, k), count, core = factors.sizes, math.prod(factors.batch), spec.schedule.core
+
+    def pays(terms: int, size: int) -> bool:
+        wanted = core is None and spec.schedule.pack is not False and capability in SPLIT_CAPABILITIES
+        return wanted and count * m * n * k >= terms and min(m, n) >= size and k >= 64
+
+    if not (pays(*SPLIT) or core in ("wgmma", "mma")):
+        return _multiply_add(factors)
+    duals = any(dtypes.is_dual(x.dtype) for x in (factors.a, factors.b))  # a tangent has a scale of its own
+    scaled = spec.precision == "high" and not duals and (core is not None or pays(*SCALED_SPLIT))
+    return (ScaledSplit if scaled else Split)(compensated=count * m * n < FEW and k > LONG_SPLIT)
+
+
+def _double(spec: Spec, factors: Factors, capability: int) -> Operator:
+    (m, n, k), count, core = factors.sizes, math.prod(factors.batch), spec.schedule.core
+    if spec.precision != "highest" and k <= MAX_DEPTH and len(factors.sums) == 1:
+        double, byte = TERM_SECONDS.get(capability, CONSUMER_TERM_SECONDS)
+        saved = m * n * k * (double - Ozaki().moduli * byte) - (m + n) * k * OZAKI_OPERAND - m * n * OZAKI_RESULT
+        pays = core is None and spec.schedule.pack is not False and count * saved > OZAKI_LAUNCHES
+        if pays or core in ("wgmma", "mma"):
+            return Ozaki()
+    return _multiply_add(factors)
+
+
+def _multiply_add(factors: Factors) -> Operator:
+    (m, n, k), dtype = factors.sizes, factors.types.factor
+    few = math.prod(factors.batch) * m * n < FEW or min(m, n) <= 16
+    return Promoted(compensated=True) if few and k > LONG[dtype] else Product()

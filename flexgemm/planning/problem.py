@@ -9,42 +9,58 @@ import attrs
 from ..kernels.routes_in import Boxes
 from ..kernels.scattering import Combining
 from ..lang import Tensor, round_up
-from ..lang.dtypes import HALVES, DType, f32, f64
+from ..lang.dtypes import BYTES, FP8, HALVES, DType, f32, f64, i32, tf32
 from ..lang.formula import Formula
 from ..lang.monoids import Monoid
-from ..operators import Operator
+from ..operators import Operator, Types
+
+
+@attrs.frozen
+class Source:
+    """An array that a plane can be made from in registers; see `Inlined` and, if there are `bits`, `Unpacked`."""
+
+    view: Tensor
+    formula: Formula | None = None
+    bits: int = 0
 
 
 @attrs.frozen(cache_hash=True)
 class Matrix:
-    """An operand or a result: a formula with an output for each plane, over (batch..., rows, columns)."""
+    """An operand or a result: a formula with an output for each round of each plane, over (batch..., rows, columns)."""
 
     formula: Formula
     shape: tuple[int, ...]
     views: tuple[Tensor | None, ...]  # for each plane, the strided array that it is, if it is one
     inner: int  # the matrix axis to run along
+    rounds: int = 1
+    codes: Source | None = None
+    coarse: "Matrix | None" = None  # its scales; or those of its codes, and their zeros
+    block: int = 1  # the values of k that a column stands for
 
     @classmethod
-    def of(cls, formula: Formula, shape: tuple[int, ...]) -> "Matrix":
-        views = tuple(formula.only(plane).view(shape) for plane in range(len(formula.outputs)))
+    def of(cls, formula: Formula, shape: tuple[int, ...], rounds: int = 1) -> "Matrix":
+        planes = range(len(formula.outputs) // rounds)
+        views = tuple(formula.only(plane).view(shape) if rounds == 1 else None for plane in planes)
         view = views[0]
         if view is not None and 1 in shape[-2:]:  # a vector runs along its length if it is contiguous there
             length = int(shape[-1] > 1)
             return cls(formula, shape, views, length if view.strides[length - 2] == 1 else 1 - length)
-        return cls(formula, shape, views, int(formula.nearest_axis((-2, -1)) != -2))
+        return cls(formula, shape, views, int(formula.nearest_axis((-2, -1)) != -2), rounds)
 
     @property
     def dtypes(self) -> tuple[DType, ...]:
-        return self.formula.dtypes
+        return self.formula.dtypes[:: self.rounds]
 
     @functools.cached_property
-    def source(self) -> tuple[Tensor, Formula] | None:
-        """If it is one plane, computed from a matrix that TMA can load: that, and the plane as a function of it."""
+    def source(self) -> Source | None:
+        """If it is one plane, computed from a matrix that TMA can load."""
+        if self.codes and self.codes.view.size and Boxes.of(self.codes.view, 1, (1, 1)):
+            return self.codes if self.coarse and self.coarse.block >= 16 else None
         reads = [number for number, node in enumerate(self.formula.nodes) if node.op == "read"]
-        for number in reads if self.views == (None,) else ():
+        for number in reads if len(self.formula.outputs) == 1 else ():
             view = attrs.evolve(self.formula, outputs=(number,)).view(self.shape)
             if view is not None and view.size and Boxes.of(view, self.inner, (1, 1)):
-                return view, self.formula.given([number], 0)
+                return Source(view, self.formula.given([number], 0))
         return None
 
     @property
@@ -74,15 +90,22 @@ class Problem:
     b: Matrix  # N x K
     planes: tuple[tuple[Any, ...], tuple[Any, ...]]
     scalars: tuple[Any, Any]  # see `Factor`
+    scales: tuple[tuple[Any, ...], tuple[Any, ...]]  # the names of each operand's
     operator: Operator
     identity: object  # see `Recipe`
-    accumulator: DType
+    types: Types
     k_ranges: tuple[Formula | None, Formula | None]  # see `Reach`
     condition: Formula | None
-    is_retry: bool
     epilogue: Formula
     results: tuple[Matrix, ...]  # each is the formula that would read a result back, and so gives its addresses
     reductions: tuple[Reduction, ...]
+    alarm: Tensor | None = None  # see `Output`
+    is_retry: bool = False
+
+    @property
+    def accumulator(self) -> DType:
+        """The type that the core sums in."""
+        return self.types.accumulator if self.types.partial is None else self.types.partial
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -107,17 +130,20 @@ class Problem:
             *places,
             *filter(None, optional),
             *(x for side in self.scalars for _, x in side),
+            *(x.coarse.formula for x in (self.a, self.b) if x.coarse),
         )
 
     @property
     def tensor_cores(self) -> tuple[str, ...]:
         """Those that can multiply its planes."""
-        types = {*self.a.dtypes, *self.b.dtypes}
-        if not self.operator.tensor_cores or len(types) > 1:
+        types, total = {*self.a.dtypes, *self.b.dtypes}, self.accumulator
+        families = [{dtype} for dtype in HALVES] + [set(FP8)] * (self.types.factor in FP8)
+        families += [{f32}] * (self.types.factor == tf32)
+        if not self.operator.tensor_cores:
             return ()
-        if self.accumulator == f32 and types <= set(HALVES):
+        if (total == f32 and any(types <= family for family in families)) or (total == i32 and types <= set(BYTES)):
             return "wgmma", "mma"
-        return ("dmma",) if types == {f64} == {self.accumulator} else ()
+        return ("dmma",) if types == {f64} == {total} else ()
 
     def sides(self, swap: bool) -> tuple[Matrix, Matrix]:
         """The operands that supply a tile's rows, and its columns."""

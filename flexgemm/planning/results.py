@@ -14,10 +14,11 @@ from ..lang.functions import promote
 from ..lang.graph import Graph
 from ..lang.symbol import Symbol
 from ..layouts import Layout, Scatter
-from .passes import Store, pieces
+from .passes import pieces
 from .problem import Step
 from .scattering import scattered
 from .spec import Spec
+from .sweep import Store
 from .tracing import symbolic
 
 

@@ -46,6 +46,18 @@ HELPERS = {
     "  return u64(b) < 8 * sizeof(T) ? u64(a) << b : 0;\n}",
     "shift_right": "template <class T> DEVICE T shift_right(T a, T b) {\n"
     "  return u64(b) < 8 * sizeof(T) ? a >> b : a < 0 ? -1 : 0;\n}",
+    # CUDA's own `ldexp` and `logb` branch, which makes an epilogue several times slower.
+    "times_power": "DEVICE float two_to(int n, float) { return __int_as_float(n + 127 << 23); }\n"
+    "DEVICE double two_to(int n, double) { return __hiloint2double(n + 1023 << 20, 0); }\n"
+    "DEVICE int whole(float x) { return __float_as_int(fmin(fmax(x, -370.f), 370.f) + 0x1.8p23f) - 0x4b400000; }\n"
+    "DEVICE int whole(double x) { return max(min(int(x), 3000), -3000); }\n"
+    "template <class T> DEVICE T times_power(T x, T power) {\n"
+    "  int n = whole(power), third = n * 21845 + 32768 >> 16;\n"
+    "  return x * two_to(third, x) * two_to(third, x) * two_to(n - 2 * third, x);\n}",
+    "exponent": "DEVICE int biased(float x) { return (__float_as_int(x) >> 23) - 127; }\n"
+    "DEVICE int biased(double x) { return (__double2hiint(x) >> 20) - 1023; }\n"
+    "template <class T> DEVICE T exponent(T x) {\n"
+    "  int lift = x < 1 ? 64 : 0;\n  return T(biased(x * (lift ? T(0x1p64) : 1)) - lift) + 0 * x;\n}",
     "sign": "template <class T> DEVICE T sign(T x) { return x > 0 ? T(1) : x < 0 ? T(-1) : x == 0 ? T(0) : x; }",
     "logaddexp": "template <class T> DEVICE T logaddexp(T a, T b) {\n"
     "  return a == b ? a + T(0.6931471805599453) : (a > b ? a : b) + log1p(exp(-fabs(a - b)));\n}",
@@ -73,6 +85,7 @@ _ANY = {
 }
 _RENAMED_FOR_FLOATS = {
     "absolute": "fabs", "power": "pow", "remainder": "float_modulo", "floor_divide": "float_floor_divide",
+    "scalb": "times_power", "logb": "exponent",
     "arctan2": "atan2", **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
 }  # fmt: skip
 _FOR_INTEGERS = {

@@ -46,7 +46,8 @@ class Gpu:
         if capability < 80:
             raise CudaError(f"{self.name} is sm_{capability}; flexgemm needs sm_80 (Ampere) or later")
         arch = f"sm_{capability}{'a' * (capability == 90)}"
-        self.target = Target(arch, attribute("MULTIPROCESSOR_COUNT"), attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"))
+        sms, shared_bytes = attribute("MULTIPROCESSOR_COUNT"), attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        self.target = Target(arch, sms, shared_bytes, int(check(cu.cuDeviceTotalMem(handle))))
         self.context = check(cu.cuDevicePrimaryCtxRetain(handle))
         self._functions: dict[str, Any] = {}
 

@@ -11,14 +11,14 @@ from cuda.bindings import driver as cu
 from ...lang import Launch, Slot, TensorMap
 from .driver import check
 
-_MAP_TYPES = {size: getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}") for size in (1, 2, 4, 8)}
 _SWIZZLES = {16: "NONE", 32: "32B", 64: "64B", 128: "128B"}
 
 
 def _encode(tensor: TensorMap, address: int) -> Any:
+    element = "TFLOAT32" if tensor.tf32 else f"UINT{8 * tensor.itemsize}"
     return check(
         cu.cuTensorMapEncodeTiled(
-            _MAP_TYPES[tensor.itemsize],
+            getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
             len(tensor.shape),
             address,
             list(map(cu.cuuint64_t, tensor.shape)),
@@ -26,7 +26,7 @@ def _encode(tensor: TensorMap, address: int) -> Any:
             list(map(cu.cuuint32_t, tensor.box)),
             [cu.cuuint32_t(1)] * len(tensor.shape),
             cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{_SWIZZLES[tensor.box[0] * tensor.itemsize]}"),
+            getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{_SWIZZLES[tensor.swizzle]}"),
             cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,  # 256 is up to 15% slower on unaligned rows
             cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...lang import ir
-from ...lang.dtypes import INTEGERS, i32
+from ...lang.dtypes import FLOATS, INTEGERS, i32
 from . import assembly
 from .expressions import COMPLEX, HELPERS, PRELUDE, TYPES, bare, expression, literal
 
@@ -227,7 +227,10 @@ class _Printer:
             self.each(target.shape, rolled, lambda at: f"{self.element(target, at)} = {bare(code(at))}")
 
     def inlines(self, statement: ir.Statement, target: ir.Ref, operands: Sequence[ir.Operand]) -> bool:
-        """Whether a value can be printed where it is used: once, whole, and before any variable changes."""
+        """Whether a value can be printed where it is used: once, whole, and before any variable changes.
+
+        A float that is broadcast is not, for the compiler would work it out again for each element.
+        """
         register, uses = target.register, self.uses[target.register]
         inline = len(uses) == 1 and not (register.mutable or register.name) and self.chain < MAX_CHAIN
         if inline:
@@ -240,6 +243,9 @@ class _Printer:
             inline = (
                 (register.size == 1 or np.array_equal(use.index, target.index))
                 and self.stretches.get(user) is self.stretches[statement]
+                and not (
+                    register.dtype in FLOATS and isinstance(user, ir.Apply) and user.target.index.size > register.size
+                )
                 and not any(x is use and port.length for x, port in ports)
                 and (isinstance(user, ir.If) or register not in self.varying or _assigns(user) < 2)
             )

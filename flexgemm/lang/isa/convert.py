@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from ..dtypes import DType, bf16, cast, e4m3, e5m2, f16, f32, f64, u8, u16, u32, unsigned
+from ..dtypes import DType, bf16, boolean, cast, e4m3, e5m2, f16, f32, f64, i8, u8, u16, u32, unsigned
 from ..instruction import Issuer, Threads, instruction, out
 from ..value import Value, apply
 
-PTX_NAMES = {f16: "f16", bf16: "bf16", e4m3: "e4m3", e5m2: "e5m2"}
+PTX_NAMES = {f16: "f16", bf16: "bf16", e4m3: "e4m3", e5m2: "e5m2", f32: "tf32", i8: "s8", u8: "u8", boolean: "u8"}
 
 
 @instruction("cvt.f32.f16 $wide, $half;", {"wide": out(f32), "half": f16}, pure=True)
@@ -33,6 +33,37 @@ def pack_pair(dtype: DType) -> Issuer:
         return cast(np.stack([low, high], -1), dtype).view(word)[..., 0]
 
     return meaning
+
+
+def tf32_bits(bits: np.ndarray, *, ties_away: bool) -> np.ndarray:
+    """A float32's bits, rounded to ten bits of fraction."""
+    half = 0x1000 if ties_away else 0xFFF + (bits >> 13 & 1)
+    return np.where(np.isnan(bits.view(f32)), 0x7FFFFFFF, bits + half) & 0xFFFFE000
+
+
+@instruction("cvt.rna.tf32.f32 $rounded, $wide;", {"rounded": out(u32), "wide": f32}, pure=True)
+def round_tf32(threads: Threads, wide: np.ndarray) -> Any:
+    return tf32_bits(wide.view(u32), ties_away=True)
+
+
+@functools.cache
+def fma_pairs(dtype: DType) -> Issuer:
+    """`a * b + c`, on registers of two 16-bit floats."""
+    name = PTX_NAMES[dtype]
+    ports: dict[str, Any] = {"d": out(u32), "a": u32, "b": u32, "c": u32}
+
+    @instruction(f"fma.rn.{name}x2 $d, $a, $b, $c;", ports, name=f"fma_{name}x2", pure=True)
+    def meaning(threads: Threads, *words: np.ndarray) -> Any:
+        a, b, c = (x[..., None].view(dtype).astype(f64) for x in words)
+        return cast(a * b + c, dtype).view(u32)[..., 0]
+
+    return meaning
+
+
+@instruction("lop3.b32 $d, $a, $mask, $b, 0xEA;", {"d": out(u32), "a": u32, "mask": u32, "b": u32}, pure=True)
+def and_or(threads: Threads, a: np.ndarray, mask: np.ndarray, b: np.ndarray) -> Any:
+    """One instruction, where the compiler makes two of a pair of constants."""
+    return a & mask | b
 
 
 def widen(x: Value) -> Value:

@@ -7,6 +7,7 @@ import numpy as np
 
 from ..dtypes import i32, u8, u16, u64, unsigned
 from ..instruction import Issuer, Threads, instruction
+from .convert import tf32_bits
 
 
 def swizzle(offset: Any, width: int) -> Any:
@@ -83,7 +84,6 @@ def tma_prefetch(threads: Threads, handle: int) -> None:
 def _box(threads: Threads, handle: int, shared: int, origin: tuple[int, ...]) -> tuple[Any, ...]:
     """A box's element type, its elements' global addresses, which are in bounds, and its chunks' shared addresses."""
     tensor = threads.tensor_map(handle)
-    width = tensor.box[0] * tensor.itemsize
     if shared % 128 or origin[0] * tensor.itemsize % 16:
         raise threads.fail("a TMA box must start at a multiple of 128 bytes in shared memory, and of 16 in global")
     address, inside = np.int64(tensor.pointer), np.True_
@@ -91,7 +91,7 @@ def _box(threads: Threads, handle: int, shared: int, origin: tuple[int, ...]) ->
     for axis, (start, count, extent, stride) in enumerate(zip(origin, tensor.box, tensor.shape, strides, strict=True)):
         index = (start + np.arange(count, dtype=np.int64)).reshape(-1, *[1] * axis)
         address, inside = address + index * stride, inside & (index >= 0) & (index < extent)
-    chunks = swizzle(shared + np.arange(0, address.size * tensor.itemsize, 16), width)
+    chunks = swizzle(shared + np.arange(0, address.size * tensor.itemsize, 16), tensor.swizzle)
     return unsigned(tensor.itemsize), address.reshape(-1, 1), inside.reshape(-1, 1), chunks
 
 
@@ -115,7 +115,8 @@ def tma_load(rank: int, multicast: bool = False) -> Issuer:
     @instruction(ptx, ports, name=f"tma_load_{rank}d{'_multicast' * multicast}", serial=True)
     def meaning(threads: Threads, target: int, barrier: int, handle: int, *rest: int) -> None:
         dtype, addresses, inside, chunks = _box(threads, handle, target, rest[:rank])
-        data = threads.load("global", addresses, dtype, 1, inside).ravel().view(u8).reshape(-1, 16)
+        box = threads.load("global", addresses, dtype, 1, inside).ravel()
+        data = (tf32_bits(box, ties_away=False) if threads.tensor_map(handle).tf32 else box).view(u8).reshape(-1, 16)
         for block in [b for b in range(16) if rest[rank] >> b & 1] if multicast else [None]:
             threads.barrier(barrier, block).deliver(chunks, data)
 

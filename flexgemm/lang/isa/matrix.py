@@ -1,6 +1,6 @@
 """A warp's matrix instructions: `ldmatrix`, `stmatrix` (sm_90) and `mma.sync`.
 
-But for float64, they deal in 8 x 8 matrices of 16-bit elements, a 32-bit register of two neighbours to a lane:
+But for float64, they deal in matrices of 8 rows of 16 bytes, a 32-bit register to a lane. For 16-bit elements:
 
               columns 0,1   2,3   4,5   6,7
         row 0    lane 0     1     2     3
@@ -14,16 +14,16 @@ from typing import Any
 
 import numpy as np
 
-from ..dtypes import DType, f32, f64, i32, u16, u32
+from ..dtypes import FLOATS, DType, f32, f64, i32, u16, u32
 from ..instruction import Issuer, Threads, in_place, instruction, out, vector
 from .convert import PTX_NAMES
 
 
 def gather_matrices(registers: np.ndarray, dtype: DType) -> np.ndarray:
-    """Registers (..., count, threads) as the 8 x 8 matrices (..., warps, count, 8, 8) that they hold."""
+    """Registers (..., count, threads) as the matrices (..., warps, count, 8, columns) that they hold."""
     *batch, count, threads = registers.shape
     elements = np.ascontiguousarray(registers).view(dtype)
-    return elements.reshape(*batch, count, threads // 32, 8, 8).swapaxes(-3, -4)
+    return elements.reshape(*batch, count, threads // 32, 8, -1).swapaxes(-3, -4)
 
 
 def scatter_matrices(matrices: np.ndarray) -> np.ndarray:
@@ -73,18 +73,35 @@ def store_matrices(transpose: bool) -> Issuer:
     return meaning
 
 
-@functools.cache
-def mma(dtype: DType) -> Issuer:
-    """d (16 x 8, float32) += a (16 x 16) @ b (8 x 16).T. The matrices of a go down its rows first, then along K."""
-    name = PTX_NAMES[dtype]
-    ptx = f"mma.sync.aligned.m16n8k16.row.col.f32.{name}.{name}.f32 $d, $a, $b, $d;"
-    ports: dict[str, Any] = {"d": in_place(f32, 4), "a": vector(u32, 4), "b": vector(u32, 2)}
+def sum_type(factor: DType) -> DType:
+    return f32 if factor in FLOATS else i32
 
-    @instruction(ptx, ports, name=f"mma_m16n8k16_{name}", scope=32)
+
+def type_suffix(a: DType, b: DType) -> str:
+    return f"{'f32' if a in FLOATS else 's32'}.{PTX_NAMES[a]}.{PTX_NAMES[b]}"
+
+
+def as_factors(x: np.ndarray) -> np.ndarray:
+    """As the tensor cores see them, in a type that holds their products. They drop a float32's last 13 bits."""
+    return (x.view(u32) & 0xFFFFE000).view(f32) if x.dtype == f32 else x.astype(f32 if x.dtype in FLOATS else f64)
+
+
+def added(total: np.ndarray, product: np.ndarray) -> Any:
+    return total + product.astype(total.dtype)  # integers wrap
+
+
+@functools.cache
+def mma(a_type: DType, b_type: DType) -> Issuer:
+    """d (16 x 8) += a (16 x 32 bytes) @ b (8 x 32 bytes).T. The matrices of a go down its rows first, then along K."""
+    shape, types = f"m16n8k{32 // a_type.itemsize}", type_suffix(a_type, b_type)
+    ptx = f"mma.sync.aligned.{shape}.row.col.{types}.{types[:3]} $d, $a, $b, $d;"
+    ports: dict[str, Any] = {"d": in_place(sum_type(a_type), 4), "a": vector(u32, 4), "b": vector(u32, 2)}
+
+    @instruction(ptx, ports, name=f"mma_{shape}_{types}", scope=32)
     def meaning(threads: Threads, d: np.ndarray, a: np.ndarray, b: np.ndarray) -> Any:
-        left, right = gather_matrices(a, dtype).astype(f32), gather_matrices(b, dtype).astype(f32)
-        left = left.reshape(*left.shape[:-3], 2, 16, 8)
-        return d + scatter_accumulator((left @ right.swapaxes(-1, -2)).sum(-3))
+        left, right = as_factors(gather_matrices(a, a_type)), as_factors(gather_matrices(b, b_type))
+        left = left.reshape(*left.shape[:-3], 2, 16, -1)
+        return added(d, scatter_accumulator((left @ right.swapaxes(-1, -2)).sum(-3)))
 
     return meaning
 

@@ -18,21 +18,22 @@ def shared_base(threads: Threads) -> Any:
     return 0
 
 
-def _words(size: int) -> tuple[DType, DType, int, str]:
+def _words(size: int, doubles: bool = False) -> tuple[DType, DType, int, str]:
     """For an access of `size` bytes: its words in memory and in registers, their number, and PTX's suffix for them."""
-    word = unsigned(min(size, 4))
+    word = f64 if doubles else unsigned(min(size, 4))
     count = size // word.itemsize
-    return word, u16 if size == 1 else word, count, f"{f'.v{count}' * (count > 1)}.u{8 * word.itemsize}"
+    return word, u16 if size == 1 else word, count, f"{f'.v{count}' * (count > 1)}.{word.kind}{8 * word.itemsize}"
 
 
 @functools.cache
-def load_bytes(space: Space, size: int, masked: bool) -> Issuer:
-    word, register, count, suffix = _words(size)
+def load_bytes(space: Space, size: int, masked: bool, doubles: bool) -> Issuer:
+    """Doubles that are put together from halves are copied before the tensor cores take them."""
+    word, register, count, suffix = _words(size, doubles)
     ports: dict[str, Any] = {"words": out(register, count), "address": ADDRESS[space]}
     ptx = f"ld.{space}{suffix} $words, [$address];"
     if masked:
         ports["mask"] = boolean
-        ptx = "".join(f"mov.u{8 * register.itemsize} $words[{i}], 0; " for i in range(count)) + f"@$mask {ptx}"
+        ptx = "".join(f"mov.b{8 * register.itemsize} $words[{i}], 0; " for i in range(count)) + f"@$mask {ptx}"
 
     @instruction(ptx, ports, name=f"load_{space}_{size}{'_if' * masked}")
     def meaning(threads: Threads, address: np.ndarray, mask: Any = True) -> Any:
@@ -57,8 +58,8 @@ def store_bytes(space: Space, size: int, masked: bool) -> Issuer:
 def load(space: Space, address: Any, dtype: DType, count: int = 1, mask: Any = True) -> Value:
     """`count` consecutive elements (16 bytes at most) from each address, on a new last axis; zeros where masked."""
     size, masks = dtype.itemsize * count, [] if mask is True else [mask]
-    words: Value = load_bytes(space, size, bool(masks))(address, *masks)
-    return words.astype(_words(size)[0]).view(dtype)
+    words: Value = load_bytes(space, size, bool(masks), dtype == f64)(address, *masks)
+    return words.astype(_words(size, dtype == f64)[0]).view(dtype)
 
 
 def store(space: Space, address: Any, values: Value, mask: Any = True) -> None:

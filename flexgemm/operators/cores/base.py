@@ -1,14 +1,20 @@
 """What the cores share: a grid of warps over the block's tile."""
 
-import functools
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from ...lang import Tile, TileLayout, Value, arange, as_value, lane_index, variable
-from ...lang.dtypes import DType, i32, u32
+import attrs
+
+from ...lang import Tile, TileLayout, Value, arange, lane_index, variable
+from ...lang.dtypes import DType, f32, u32
 from ...lang.fragment import TENSOR_CORE, Placement
+from ...lang.isa.convert import round_tf32
 from ...lang.isa.matrix import load_matrices
-from ..base import Accumulator
+from ..base import Accumulator, Terms
+
+ALL = slice(None)
+SIGNS = {1: 0x80808080, 2: 0x80008000, 4: 0x80000000}  # in a register of floats, by their size
 
 
 class WarpGrid:
@@ -32,7 +38,7 @@ class WarpGrid:
         self.warp, self.warps, self.left, self.right, self.dtype, self.swap = warp, warps, left, right, dtype, swap
         self.shape = left.shape[0] // warps[0], right.shape[0] // warps[1]
         self.origin = warp % warps[0] * self.shape[0], warp // warps[0] * self.shape[1]
-        self.depth, self.hopper = left.shape[1], hopper
+        self.depth, self.hopper = right.shape[1], hopper
 
     @property
     def placement(self) -> Placement:
@@ -44,9 +50,12 @@ class WarpGrid:
     def accumulator(self) -> Accumulator:
         return Registers(self)
 
-    @functools.cached_property
-    def scratch(self) -> Accumulator:
-        return self.accumulator()
+    def pieces(self, terms: Terms, release: Callable[[], None]) -> Iterator[tuple[slice, Value]]:
+        part = self.accumulator()
+        for a, b in terms:
+            part.add_product(a, b)
+        release()
+        yield ALL, part.read()
 
     def multiply(self, total: Value, left: Tile, right: Tile) -> None:
         """Add this thread's share of `left @ right.T` to `total`."""
@@ -59,24 +68,32 @@ class WarpGrid:
         pass
 
 
-def blocks(tile: Tile, rows: Any, k: Any, *, down: bool = True) -> Value:
-    """The 16 x 16 blocks at (rows, k), as the tensor cores take them: four registers each. See `isa.matrix`."""
-    if tile.function is not None:
-        return _computed_blocks(tile, rows, k)
-    words: Value = load_matrices(4, transpose=not tile.layout.inner)(tile.matrix_rows(rows, k, down=down))
-    return words ^ 0x80008000 if tile.negated else words
-
-
-def _computed_blocks(tile: Tile, rows: Any, k: Any) -> Value:
-    assert tile.function is not None
-    lane, word = lane_index(), arange(4)[:, None]
-    i = as_value(rows, i32)[..., None, None] + (lane // 4 + word % 2 * 8)
-    j = as_value(k, i32)[..., None, None] + (lane % 4 * 2 + (word // 2 * 8 + arange(2)))
-    if tile.dtype.itemsize == 2:
-        values = tile.function(blocks(Tile(tile.layout, tile.address), rows, k)[..., None].view(tile.dtype), i, j)
-        values = -values if tile.negated else values
+def blocks(tile: Tile, rows: Value, k: int, *, down: bool = True, strips: slice = ALL) -> Value:
+    """The blocks of 16 rows x 32 bytes at (rows[strips], k), as the tensor cores take them: four registers each."""
+    words: Value
+    rows = rows[strips]
+    if tile.fragments is not None:
+        words = tile.fragments(rows, k, strips)
+    elif tile.function is not None:
+        words = _computed_blocks(tile, rows, k)
     else:
-        values = tile.read(i[..., 0], j[..., 0], 2) if tile.layout.inner else tile[i, j]
+        words = load_matrices(4, transpose=not tile.layout.inner)(tile.matrix_rows(rows, k, down=down))
+    dtype = tile.made or tile.dtype
+    words = round_tf32(words.view(f32)) if dtype == f32 else words
+    return words ^ SIGNS[dtype.itemsize] if tile.negated else words
+
+
+def _computed_blocks(tile: Tile, rows: Value, k: int) -> Value:
+    assert tile.function is not None and tile.made is not None
+    lane, word, count = lane_index(), arange(4)[:, None], 4 // tile.made.itemsize
+    i = rows[..., None, None] + (lane // 4 + word % 2 * 8)
+    j = lane % 4 * count + (k + word // 2 * 4 * count + arange(count))
+    if tile.dtype.itemsize == tile.made.itemsize and (tile.layout.inner or count == 2):
+        stored = load_matrices(4, transpose=not tile.layout.inner)(tile.matrix_rows(rows, k))
+        values = tile.function(stored[..., None].view(tile.dtype), i, j)
+    else:
+        tile, run = attrs.evolve(tile, negated=False), math.gcd(count, 16 // tile.dtype.itemsize)
+        values = tile.read(i, j[..., ::run], run).reshape(-1, 4, count) if tile.layout.inner else tile[i, j]
     return values.view(u32)[..., 0]
 
 

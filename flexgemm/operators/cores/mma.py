@@ -9,9 +9,10 @@ class MmaCore(WarpGrid):
     def multiply(self, total: Value, left: Tile, right: Tile) -> None:
         rows, columns = (extent // 16 for extent in self.shape)
         sums = total.reshape(rows, 2, columns, 2, 2).transpose(0, 2, 3, 1, 4).reshape(rows, columns, 2, 4)
-        for k in range(0, self.depth, 16):
+        multiply = mma(left.made or left.dtype, right.dtype)
+        for k in range(0, self.depth, 32 // right.dtype.itemsize):
             a, b = (self._blocks(tile, side, k) for side, tile in enumerate((left, right)))
-            mma(right.dtype)(sums, a[:, None, None], b.reshape(columns, 2, 2))  # a block of b is two instructions'
+            multiply(sums, a[:, None, None], b.reshape(columns, 2, 2))  # a block of b is two instructions'
 
     def _blocks(self, tile: Tile, side: int, k: int) -> Value:
         rows = self.origin[side] + arange(0, self.shape[side], 16)

@@ -13,6 +13,7 @@ from .base import WarpGrid
 
 LANES = (4, 8)
 STEP = 4  # values of K that are loaded at a time
+UNROLLED = 1024  # terms in one turn of the loop over K. Twice as many overflow the instruction cache
 
 
 def _each(function: Callable[..., Any], planes: Any, *arguments: Any) -> Any:
@@ -34,14 +35,15 @@ class ScalarCore(WarpGrid):
         return Placement(self.arrangement, self.origin, self.shape)
 
     def multiply(self, total: Value, left: Tile, right: Tile) -> None:
-        for x, y, _ in self._terms(left, right, self.depth, STEP):
+        unroll = min(max(UNROLLED // (STEP * total.size), 1), 4)
+        for x, y, _ in self._terms(left, right, self.depth, STEP, unroll):
             total[...] = fma(x, y, total)
 
     def terms(self, a: Any, b: Any, depth: Any, *, compact: bool = False) -> Iterator[tuple[Any, Any, Any]]:
         """It never touches the padding, which only the ordinary product can ignore."""
 
         def oriented(extent: Any, step: int) -> Iterator[tuple[Any, Any, Any]]:
-            return ((*self.sides(x, y), k) for x, y, k in self._terms(*self.sides(a, b), extent, step))
+            return ((*self.sides(x, y), k) for x, y, k in self._terms(*self.sides(a, b), extent, step, min(step, 2)))
 
         if not compact:
             with when(depth == self.depth):
@@ -49,10 +51,10 @@ class ScalarCore(WarpGrid):
         with when(True) if compact else otherwise():
             yield from oriented(depth, 1)
 
-    def _terms(self, left: Any, right: Any, depth: Any, step: int) -> Iterator[tuple[Any, Any, Any]]:
+    def _terms(self, left: Any, right: Any, depth: Any, step: int, unroll: int) -> Iterator[tuple[Any, Any, Any]]:
         i, j = self.arrangement.coordinates(self.shape)
         rows, columns = (self.origin[0] + i[:, 0]).named("rows"), (self.origin[1] + j).named("columns")
-        for k in loop(0, depth, step, name="k", unroll=2 if step > 1 else 1):
+        for k in loop(0, depth, step, name="k", unroll=unroll):
             a = _each(self._load, left, rows, self.arrangement.rows.run, k, step)
             b = _each(self._load, right, columns, self.arrangement.columns.run, k, step)
             for offset in range(step):
