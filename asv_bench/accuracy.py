@@ -32,11 +32,11 @@ class Mode:
 
 def _as_vendor(found: Errors) -> float:
     """Two sums in different orders have different errors, and the largest of a sample varies by this much."""
-    return max(1.5 * found.vendor, 4)
+    return max(1.25 * found.vendor, 4)
 
 
 MODES = [
-    *(Mode(dtype, "highest", _as_vendor) for dtype in ("f32", "c64", "f64", "c128", "e4m3")),
+    *(Mode(dtype, "highest", _as_vendor) for dtype in ("f32", "c64", "f64", "c128", "f16", "bf16", "e4m3")),
     *(Mode(dtype, "high", lambda found: max(_as_vendor(found), found.rows)) for dtype in ("f32", "f64")),
     Mode("f32", "tf32", _as_vendor),
 ]
@@ -48,12 +48,12 @@ def _draw(data: str, dtype: str, m: int, n: int, k: int) -> tuple[Any, Any]:
     torch.manual_seed(0)
     kind = getattr(torch, TYPES[dtype])
     draw = functools.partial(torch.rand if data == "positive" else torch.randn, device="cuda")
-    a, b = (draw(rows, k, dtype=kind if kind.itemsize > 1 else torch.float32) for rows in (m, n))
+    a, b = (draw(rows, k, dtype=kind if kind.itemsize > 2 else torch.float32) for rows in (m, n))
     if data == "cancelling":  # the second half of each sum all but undoes the first
         a[:, k // 2 :], b[:, k // 2 :] = a[:, : k // 2], -b[:, : k // 2] * (1 + 2**-12)
     if data == "wide":
-        a, b = (x * torch.exp((4 if kind.itemsize > 1 else 1) * draw(x.shape)) for x in (a, b))
-    a, b = (x.clamp(-448, 448).to(kind) if kind.itemsize == 1 else x for x in (a, b))
+        a, b = (x * torch.exp((4 if kind.itemsize > 2 else 1) * draw(x.shape)) for x in (a, b))
+    a, b = ({1: x.clamp(-448, 448), 2: x / 8}[kind.itemsize].to(kind) if kind.itemsize <= 2 else x for x in (a, b))
     return a, b.T
 
 

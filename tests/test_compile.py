@@ -37,7 +37,7 @@ def stock():
             most = (
                 128 * 64
                 if np.dtype(dtype).itemsize == 8
-                else 256 * 128
+                else 128 * 256
                 if (dtype, arch) == ("f4", "sm_90a")
                 else 128 * 128
             )

@@ -120,3 +120,18 @@ def test_default_plans_do_not_spill(arch, size):
     x = np.zeros((size, size), "f4")
     assert_clean(fg.Gemm(operator=Split()).plan(x, x, arch=arch))
     assert_clean(fg.Gemm().plan(precise(x), precise(x).T, arch=arch))
+
+
+@pytest.mark.parametrize("loop", ["multistage", pytest.param("specialised", marks=pytest.mark.hopper)])
+@pytest.mark.parametrize("orders", ORDERS)
+@pytest.mark.parametrize("swap", [False, True])
+def test_complex128_is_loaded_as_it_lies(loop, orders, swap, rng):
+    a, b = operands(rng, 70, 41, 53, "c16", orders)
+    plan = checked_product(a * (1 + 2**-40), b, schedule=fg.Schedule(loop=loop, swap=swap))
+    assert len(plan.kernels) == 1 and len(plan._first.problem.a.dtypes) == 1
+
+
+@pytest.mark.parametrize("pack", [False, True])
+def test_complex128_with_gated_columns(pack, rng):
+    a, b = operands(rng, 30, 40, 20, "c16")
+    checked_product(a, b, epilogue=lambda acc: acc[:, ::2] * acc[:, 1::2], schedule=fg.Schedule(pack=pack))

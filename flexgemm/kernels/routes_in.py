@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from ..lang import Size, Swizzled, Tensor, TensorMap, Tile, TileLayout, Value, arange, block_index
+from ..lang import Size, Swizzled, Tensor, TensorMap, Tile, TileLayout, Value, arange, block_index, ceil_div
 from ..lang.formula import Formula
 from ..lang.isa.copies import async_copy, tma_load, tma_prefetch
 from .group import Group
@@ -30,6 +30,7 @@ class Boxes:
 
     map: Any
     steps: tuple[Any, ...]  # along that axis, for each axis of the batch
+    words: int  # the map's elements in one of the tensor's
 
     @classmethod
     def of(cls, tensor: Tensor, inner: int, box: tuple[int, int], **options: Any) -> "Boxes | None":
@@ -44,16 +45,17 @@ class Boxes:
         repeats = pitch == 0 and shape[1] > 1
         if (
             vector_bytes(tensor, inner) < 16
-            or size > 8
             or repeats
             or min(pitch, *steps, 0) < 0
             or max(pitch, unit) >= 2**40
-            or depth >= 2**31
+            or max(depth, shape[0] * size // 8) >= 2**31 - 2**12
         ):
             return None
         rank = 3 if batch else 2
+        words = ceil_div(size, 8)  # TMA has no element of 16 bytes
+        shape, box = (shape[0] * words, shape[1]), (box[0] * words, box[1])
         geometry = (*shape, depth)[:rank], (pitch or 16, unit)[: rank - 1], (*box, 1)[:rank]
-        return cls(TensorMap(tensor.pointer, size, *geometry, **options), steps)
+        return cls(TensorMap(tensor.pointer, size // words, *geometry, **options), steps, words)
 
     @property
     def rank(self) -> int:
@@ -62,7 +64,7 @@ class Boxes:
     def at(self, problem: tuple[Any, ...], inner: Any, outer: Any) -> tuple[Any, ...]:
         """The map and the coordinates, as TMA instructions take them."""
         depth = sum(index * step for index, step in zip(problem, self.steps, strict=True))
-        return (self.map, inner, outer, depth)[: 1 + self.rank]
+        return (self.map, inner * self.words, outer, depth)[: 1 + self.rank]
 
 
 @attrs.frozen

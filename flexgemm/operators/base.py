@@ -96,6 +96,7 @@ class Operator(Component):
     # multiplies complex and dual numbers, a part at a time, and layouts with absent elements.
     is_product: ClassVar[bool] = False
 
+    takes_pairs: ClassVar[bool] = False  # if so, `planes` gets complex numbers whole, and `finish` gives both parts
     scratch: ClassVar[int] = 0  # 1 if it uses `Core.pieces`, whose registers `accumulators` does not count
     group: ClassVar[int] = 1  # how many values of k one element of a plane stands for; a stage's k counts these
 

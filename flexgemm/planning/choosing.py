@@ -35,11 +35,11 @@ SHAPES = {
         (128, 64, 4, 2, False),
         (96, 64, 2, 4, False),
         (64, 64, 4, 2, False),
+        (64, 32, 4, 2, False),
         (32, 32, 2, 2, False),
         (64, 16, 4, 1, False),
     ],
     "scalar": [
-        (256, 128, 4, 2, False),
         (128, 256, 4, 2, False),
         (128, 128, 4, 2, False),
         (128, 64, 4, 2, False),
@@ -75,12 +75,15 @@ class Traits:
 
 def _depth(core: str, loop: str, shape: tuple[int, ...], traits: Traits) -> int:
     """The K of a stage. Where the multiplying stops between stages, or the elements are mere codes, it is deeper."""
-    crowded = traits.planes > 6 and core != "scalar"
+    crowded = traits.planes > 6 and core != "scalar" and (core != "wgmma" or shape[0] + shape[1] > 96)
     depth = max(16, ROW_BYTES[core] // (1 + crowded) // traits.itemsize)
     if core == "scalar":
         depth = min(depth, 64)
     elif core == "dmma" and loop == "specialised":
-        depth = max((x for x in (32, 64) if x * sum(shape[:2]) * traits.planes * 4 <= 96 * 1024), default=depth)
+        depth = max(
+            (x for x in (32, 64) if x * sum(shape[:2]) * traits.planes * traits.itemsize // 2 <= 96 * 1024),
+            default=depth,
+        )
     elif core == "wgmma" and traits.codes and shape[0] <= 128:
         depth = max((x for x in (128, 256) if x * shape[1] <= 2**14), default=depth)
     return math.gcd(depth, traits.scale_block)

@@ -29,7 +29,7 @@ TERM = {"wgmma": 3.46e-7, "mma": 6e-7, "dmma": 2.3e-6, "scalar": 5.5e-6}
 OWN_LOADS = {"dmma": 1.28, "scalar": 1.08}  # in the multistage loop, where the threads that multiply also load
 INLINE, INLINE_ELEMENT, UNPACK_ELEMENT = 0.01, 4.5e-6, 2.1e-5  # a share of a step; for each instruction, and each code
 IDLE_SPEEDUP = 0.41  # the clock is that much faster when the other SMs are idle
-SMALL = {"wgmma": 16, "mma": 64, "dmma": 32, "scalar": 48}  # 128 x n is slower by this times (1 / n - 1 / 192)
+SMALL = {"wgmma": 16, "mma": 64, "dmma": 5, "scalar": 48}  # 128 x n is slower by this times (1 / n - 1 / 192)
 STEP_FLOOR = 0.143
 SM_LINE, L2_LINE = 1.08e-3, 1.77e-3  # a line through one SM's port, and through L2 when every SM is asking
 MISALIGNED_SM, MISALIGNED_L2 = 1.59, {16: 1.59, 32: 1.24, 64: 1.24}  # rows that straddle lines, by their alignment
@@ -38,6 +38,7 @@ EPILOGUE, TRANSPOSED_EPILOGUE = 3.7e-5, 1.37  # for each element of a tile
 INSTRUCTION, OPERAND, FOLD, FOLD_DOWN = 6e-6, 6e-5, 4e-5, 1.5e-4  # further, for each of these that an element has
 SPILLS = 2
 PAUSES = 1.5  # in ping-pong, if a team stops between its products, for no other multiplies meanwhile
+ACROSS = 1.05  # the scalar core's loop is scheduled worse if only its left operand runs along K
 UNEVEN = 1.1  # neighbours with different K ranges drift apart, and no longer share their loads
 LAUNCH, CLUSTER_LAUNCH, FILL_LINE = 1.0, 0.03, 4e-3
 PACK_LAUNCH, GATHER_STEP, GATHER_ELEMENT = 6.0, 0.6, 1e-4  # a second launch costs the host more than the GPU
@@ -157,6 +158,7 @@ class Model:
         width = problem.b.dtypes[0].itemsize / 2 if core in ("wgmma", "mma") else problem.accumulator.itemsize / 4
         time = math.prod(schedule.tile) * products * width * TERM[core] * (1 + SMALL[core] * max(0, 1 / size - 1 / 192))
         time *= OWN_LOADS.get(core, 1) if schedule.loop == "multistage" else 1
+        time *= ACROSS if core == "scalar" and [x.inner for x in problem.sides(schedule.swap)] == [1, 0] else 1
         return _soft_max(time * (1 + INLINE), making, power=2) if making else time
 
     def time(self, schedule: Schedule) -> float:
@@ -164,8 +166,8 @@ class Model:
         operator, sides, sms = problem.operator, problem.sides(schedule.swap), self.target.sms
         clusters = ceil_div(sides[0].shape[-2], rows * down) * ceil_div(sides[1].shape[-2], columns * across)
         tiles = max(1, math.prod(problem.batch) * clusters * down * across)
-        waves = ceil_div(tiles, sms)
         densities = self.density(schedule.swap, rows * down), self.density(1 - schedule.swap, columns * across)
+        waves = ceil_div(tiles, sms) if min(densities) == 1 else max(1, tiles / sms + 0.5)  # or tiles end at odd times
         loads = self._loads(schedule, densities)
 
         limits = self._arithmetic(schedule, loads.making), loads.port, loads.shared * tiles / waves / sms, STEP_FLOOR
@@ -192,7 +194,7 @@ def _making(matrix: Matrix, source: Source) -> float:
     size, made = source.view.dtype.itemsize, matrix.dtypes[0].itemsize
     loading = 0 if size == made and (matrix.inner or size == 2) else {1: 14, 2: 5, 4: 3}.get(made, 3)
     placed = source.formula.instructions - source.formula.weight  # those on the coordinates, which are 64-bit
-    return INLINE_ELEMENT * (loading + source.formula.weight + 5 * placed)
+    return INLINE_ELEMENT * (loading + source.formula.weight + 4 * placed)
 
 
 def _lines(size: float, inner: int, extent: int, depth: int, alignment: int) -> tuple[float, int]:

@@ -69,23 +69,25 @@ class Factors:
             raise TypeError(f"{type(self.operator).__name__} has rounds, and so takes only real numbers")
         self.planes, self.scalars, self.coarse = [], [], []
         operands = rows_by_k(self.a, 0), rows_by_k(self.b, 1)
+        by_parts = len(self.sums) > 1 and not self.operator.takes_pairs
         exponents = [self._exponents(x) for x in operands]
         for side, (x, exponent, mask, scale) in enumerate(zip(operands, exponents, masks, self.scales, strict=True)):
             wide = (part.converted(self.types.accumulator) for part in x.parts)
             parts = x.parts if exponent is None else [np.ldexp(part, -exponent) for part in wide]
+            parts = [x] if self.operator.takes_pairs else parts
             planes: dict[Any, list[Symbol]] = {
                 (which, name): list(map(x.graph.symbol, plane if isinstance(plane, list) else [plane]))
                 for which, part in enumerate(parts)
                 for name, plane in self.operator.planes(part, self.types).items()
             }
             planes |= {} if mask is None else {(None, "present"): [rows_by_k(mask, side)]}
-            planes = planes if len(self.sums) > 1 else {name: y for (_, name), y in planes.items()}
+            planes = planes if by_parts else {name: y for (_, name), y in planes.items()}
             shape = (*self.batch, x.shape[-2], ceil_div(x.shape[-1], self.operator.group))
             self.planes.append({name: [z.broadcast_to(shape) for z in y] for name, y in planes.items() if y[0].ndim})
             self.scalars.append({name: y[0] for name, y in planes.items() if not y[0].ndim})
             self.coarse.append({"scale": scale.broadcast_to(shape)} if scale is not None and k_block(scale) else {})
         self._restore(exponents)
-        self.operator = Combination(self.operator, self.sums) if len(self.sums) > 1 else self.operator
+        self.operator = Combination(self.operator, self.sums) if by_parts else self.operator
         return self
 
     def _exponents(self, x: Symbol) -> Any:

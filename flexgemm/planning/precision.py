@@ -5,9 +5,10 @@ import math
 import attrs
 
 from ..lang import dtypes
-from ..lang.dtypes import BYTES, FP8, HALVES, PARTS, f32, f64, i32, tf32
+from ..lang.dtypes import BYTES, FP8, HALVES, PARTS, c128, f32, f64, i32, tf32
 from ..lang.symbol import Symbol
 from ..operators import Operator, Ozaki, Product, Promoted, ScaledSplit, Split, Types
+from ..operators.interleaved import InterleavedProduct
 from ..operators.ozaki import MAX_DEPTH
 from .factors import Factors, k_block, rows_by_k
 from .spec import Spec
@@ -19,7 +20,8 @@ SPLIT_CAPABILITIES = 80, 90  # consumer GPUs' tensor cores never repay it
 TERM_SECONDS, CONSUMER_TERM_SECONDS = {80: (1e-13, 4e-15), 90: (3.4e-14, 1.4e-15), 100: (5e-14, 2e-15)}, (2e-12, 4e-15)
 OZAKI_OPERAND, OZAKI_RESULT, OZAKI_LAUNCHES = 1.1e-11, 6e-12, 4e-5  # seconds: for an element of each, and in all
 FEW = 2**20  # results, under which the vendor's library cuts K up, and so has shorter sums than one thread's
-LONG, LONG_SPLIT = {f32: 64, f64: 1024}, 8192  # the K past which that shows
+# The K past which sums are taken in two levels. For 16-bit floats, the tensor cores' truncation would then show.
+LONG, LONG_SPLIT = {f32: 64, f64: 1024, tf32: 1024, **dict.fromkeys(HALVES, 2**17)}, 8192
 
 
 def with_method(spec: Spec, plain: Factors, capability: int, *, dense: bool) -> Factors:
@@ -34,8 +36,13 @@ def with_method(spec: Spec, plain: Factors, capability: int, *, dense: bool) -> 
         operator = operator if spec.precision == "native" else Promoted()
     elif types.factor == f32 and spec.precision == "tf32" and spec.schedule.core != "scalar":
         types = attrs.evolve(types, factor=tf32)
+        operator = Promoted() if _has_few_results(factors) and factors.sizes[2] > LONG[tf32] else operator
+    elif types.factor in HALVES and spec.precision != "native" and factors.sizes[2] > LONG[types.factor]:
+        operator = Promoted()
     elif types.factor in (f32, f64) and spec.precision != "native":
-        operator = (_single if types.factor == f32 else _double)(spec, factors, capability)
+        operator = (
+            _single(spec, factors, capability) if types.factor == f32 else _double(spec, factors, capability, dense)
+        )
         types = operator.types(f64, f64) if isinstance(operator, Ozaki) else types
     scales = [x for x in factors.scales if x is not None]
     if any(map(k_block, scales)) or (scales and types.accumulator == i32 and factors.sizes[2] > 2**15):  # it might wrap
@@ -68,16 +75,16 @@ def _single(spec: Spec, factors: Factors, capability: int) -> Operator:
 
     def pays(terms: int, size: int) -> bool:
         wanted = core is None and spec.schedule.pack is not False and capability in SPLIT_CAPABILITIES
-        return wanted and count * m * n * k >= terms and min(m, n) >= size and k >= 64
+        return wanted and count * m * n * k * sum(map(len, factors.sums)) >= terms and min(m, n) >= size and k >= 64
 
     if not (pays(*SPLIT) or core in ("wgmma", "mma")):
         return _multiply_add(factors)
     duals = any(dtypes.is_dual(x.dtype) for x in (factors.a, factors.b))  # a tangent has a scale of its own
     scaled = spec.precision == "high" and not duals and (core is not None or pays(*SCALED_SPLIT))
-    return (ScaledSplit if scaled else Split)(compensated=count * m * n < FEW and k > LONG_SPLIT)
+    return (ScaledSplit if scaled else Split)(compensated=_has_few_results(factors) and k > LONG_SPLIT)
 
 
-def _double(spec: Spec, factors: Factors, capability: int) -> Operator:
+def _double(spec: Spec, factors: Factors, capability: int, dense: bool) -> Operator:
     (m, n, k), count, core = factors.sizes, math.prod(factors.batch), spec.schedule.core
     if spec.precision != "highest" and k <= MAX_DEPTH and len(factors.sums) == 1:
         double, byte = TERM_SECONDS.get(capability, CONSUMER_TERM_SECONDS)
@@ -85,10 +92,22 @@ def _double(spec: Spec, factors: Factors, capability: int) -> Operator:
         pays = core is None and spec.schedule.pack is not False and count * saved > OZAKI_LAUNCHES
         if pays or core in ("wgmma", "mma"):
             return Ozaki()
-    return _multiply_add(factors)
+    operator = _multiply_add(factors)
+    direct = dense and core != "scalar" and all(map(_is_complex_matrix, (factors.a, factors.b)))
+    return InterleavedProduct() if direct and operator == Product() else operator
+
+
+def _is_complex_matrix(x: Symbol) -> bool:
+    view = x.graph.formula(x).view(x.shape)
+    return view is not None and view.dtype == c128 and view.size > 0 and 1 in view.strides[-2:]
 
 
 def _multiply_add(factors: Factors) -> Operator:
-    (m, n, k), dtype = factors.sizes, factors.types.factor
-    few = math.prod(factors.batch) * m * n < FEW or min(m, n) <= 16
-    return Promoted(compensated=True) if few and k > LONG[dtype] else Product()
+    """A part of a complex sum has twice the terms, and the vendor keeps them apart."""
+    long = LONG[f32 if len(factors.sums) > 1 else factors.types.factor]
+    return Promoted(compensated=True) if _has_few_results(factors) and factors.sizes[2] > long else Product()
+
+
+def _has_few_results(factors: Factors) -> bool:
+    m, n, _ = factors.sizes
+    return math.prod(factors.batch) * m * n < FEW or min(m, n) <= 16

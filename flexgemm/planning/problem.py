@@ -9,7 +9,7 @@ import attrs
 from ..kernels.routes_in import Boxes
 from ..kernels.scattering import Combining
 from ..lang import Tensor, round_up
-from ..lang.dtypes import BYTES, FP8, HALVES, DType, f32, f64, i32, tf32
+from ..lang.dtypes import BYTES, FP8, HALVES, DType, c128, f32, f64, i32, tf32
 from ..lang.formula import Formula
 from ..lang.monoids import Monoid
 from ..operators import Operator, Types
@@ -143,7 +143,7 @@ class Problem:
             return ()
         if (total == f32 and any(types <= family for family in families)) or (total == i32 and types <= set(BYTES)):
             return "wgmma", "mma"
-        return ("dmma",) if types == {f64} == {total} else ()
+        return ("dmma",) if total == f64 and types in ({f64}, {c128}) else ()
 
     def sides(self, swap: bool) -> tuple[Matrix, Matrix]:
         """The operands that supply a tile's rows, and its columns."""

@@ -62,7 +62,7 @@ def _store(folder: Path) -> FileStreamProgramCache:
 
 def cubin(source: str, arch: str) -> Binary:
     """Compile `source`, unless the disk cache has it. A damaged entry is rebuilt; a failing cache is ignored."""
-    key = "\n".join(["cubin 1", nvrtc_version(), arch, *_PTXAS_OPTIONS, source])
+    key = "\n".join(["cubin 2", nvrtc_version(), arch, *_PTXAS_OPTIONS, source])
     with contextlib.suppress(OSError, KeyError):
         entry = _store(cache_folder())[key]  # a digest of the rest; the log; a zero; the cubin
         if hashlib.sha256(entry[32:]).digest() == entry[:32]:
@@ -70,11 +70,9 @@ def cubin(source: str, arch: str) -> Binary:
             return Binary(code, log.decode())
     logs = io.StringIO()
     with warnings.catch_warnings(action="ignore"):  # that there is no driver, which compiling does not need
-        program = Program(
-            source,
-            "c++",
-            ProgramOptions(arch=arch, std="c++17", ptxas_options=_PTXAS_OPTIONS, minimal=True, disable_warnings=True),
-        )
+        # The driver's own cache would give the cubin without the assembler's log.
+        flags = {"minimal": True, "disable_warnings": True, "no_cache": True}
+        program = Program(source, "c++", ProgramOptions(arch=arch, std="c++17", ptxas_options=_PTXAS_OPTIONS, **flags))
         binary = Binary(bytes(program.compile("cubin", logs=logs).code), logs.getvalue().replace("\0", ""))
     payload = binary.log.encode() + b"\0" + binary.cubin
     with contextlib.suppress(OSError):

@@ -13,7 +13,7 @@ class DmmaCore(WarpGrid):
     def multiply(self, total: Value, left: Tile, right: Tile) -> None:
         rows, columns = self.shape[0] // 16, self.shape[1] // 8
         sums = total.reshape(rows, 2, columns, 2).transpose(0, 2, 1, 3).reshape(rows, columns, 4)
-        for k in range(0, self.depth, 16):
+        for k in range(0, right.layout.shape[1], 16):
             for steps in STEPS:
                 a, b = (self._elements(tile, side, k, steps) for side, tile in enumerate((left, right)))
                 double_mma(self.hopper)(sums, a.transpose(0, 2, 1).reshape(rows, 1, 4), b.reshape(columns, 2))

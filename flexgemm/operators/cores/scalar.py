@@ -36,6 +36,7 @@ class ScalarCore(WarpGrid):
 
     def multiply(self, total: Value, left: Tile, right: Tile) -> None:
         unroll = min(max(UNROLLED // (STEP * total.size), 1), 4)
+        unroll = 1 if total.size > 64 and left.layout.inner and right.layout.inner else unroll  # its registers are full
         for x, y, _ in self._terms(left, right, self.depth, STEP, unroll):
             total[...] = fma(x, y, total)
 
