@@ -3,6 +3,7 @@
 from typing import Any
 
 import attrs
+import ml_dtypes
 import numpy as np
 
 from .interop import framework_of
@@ -25,7 +26,8 @@ def quantise(weights: Any, bits: int = 4, group: int | None = 128, axis: int = -
     axis = np.lib.array_utils.normalize_axis_index(axis, host.ndim) - host.ndim
     length = host.shape[axis]
     empty = Quantised(None, None, None, length, bits, max(length, 1) if group is None else group, axis)
-    x, top = np.ascontiguousarray(np.moveaxis(host, axis, -1), f32), 2**bits - 1
+    x, top = np.ascontiguousarray(np.moveaxis(host, axis, -1), f32), 2**empty.bits - 1
+    bits = empty.bits
     if not np.isfinite(x).all():
         raise ValueError("weights has an Inf or a NaN, which no code stands for")
     starts, owners = np.arange(0, length, empty.group), np.arange(length) // empty.group
@@ -35,7 +37,10 @@ def quantise(weights: Any, bits: int = 4, group: int | None = 128, axis: int = -
     steps = np.where(scales == 0, 1, scales.astype(f32))
     zeros = np.rint(-low / steps)
     codes = np.zeros((*x.shape[:-1], ceil_div(length * bits, CHUNK) * CHUNK // bits), "u4")
-    codes[..., :length] = np.clip(np.rint(x / steps[..., owners]) + zeros[..., owners], 0, top)
+    largest = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
+    reach = np.minimum(largest / steps.astype(float), top) // 1  # further levels overflow
+    levels = np.clip(np.rint(x / steps[..., owners]), -reach[..., owners], reach[..., owners])
+    codes[..., :length] = np.clip(levels + zeros[..., owners], 0, top)
     codes <<= code_place(np.arange(codes.shape[-1]), bits)[1].astype("u4")
     chunks = codes.reshape(*x.shape[:-1], codes.shape[-1] * bits // CHUNK, 16 // bits, 4, 2)
     words = chunks.sum((-3, -1), "u4").reshape(*x.shape[:-1], codes.shape[-1] * bits // 32).view(i32)

@@ -127,6 +127,16 @@ def test_row_scales_cost_no_launch():
     assert len(fg.Gemm().plan(Scaled(x, s), Scaled(x.T, s.T), arch="sm_90a").kernels) == 1
 
 
+@pytest.mark.parametrize(
+    ("dtype", "value", "scales"),
+    [("i1", 64, (1e35, 1e-35)), (e4m3, 448, (2e-22, 2e-22)), (bf16, 1e20, (1e-20, 1e-20))],
+    ids=str,
+)
+def test_scales_far_from_one(dtype, value, scales):
+    a, b = (Scaled(np.full((64, 64), value, dtype), scale) for scale in scales)
+    np.testing.assert_allclose(fg.matmul(a, b), fg.Gemm().reference(a, b), rtol=1e-6)
+
+
 def test_scaled_bytes_do_not_wrap():
     a = np.full((1, 40_000), 255, "u1")
     np.testing.assert_allclose(fg.matmul(Scaled(a, 0.5), a.T), 255**2 * 20_000, rtol=1e-5)
@@ -224,13 +234,19 @@ def test_the_padding_of_weights_adds_nothing():
     assert_same(spec(Placed(np.ones((8, 32), "f2")).array, q), np.zeros((8, 16)))
 
 
+@pytest.mark.parametrize("bits", [4, np.int64(8)])
+def test_the_largest_weights_stay_finite(bits):
+    w = np.diag(np.float16([65504, -65504]))
+    np.testing.assert_allclose(elements(fg.quantise(w, bits)), w, rtol=1 / (2**bits - 2))
+
+
 def test_bad_weights_are_refused(rng):
     w = small(rng, (64, 32))
     with pytest.raises(ValueError, match=r"accepts matrices of shapes \[\(32, 8\), \(2, 32\), \(2, 32\)\]"):
         fg.matmul(w.T, attrs.evolve(fg.quantise(w), group=32))
     with pytest.raises(TypeError, match="zeros of uint8"):
         fg.matmul(w.T, attrs.evolve(fg.quantise(w), zeros=np.zeros((1, 32), "f2")))
-    with pytest.raises(ValueError, match=r"'bits' must be in \(4, 8\)"):
+    with pytest.raises(ValueError, match="bits must be 4 or 8"):
         fg.quantise(w, 3)
     with pytest.raises(TypeError, match="float16 or bfloat16, not float32"):
         fg.quantise(w.astype("f4"))

@@ -181,6 +181,8 @@ def test_norms_and_powers_of_two_can_be_traced(dtype, rng):
         wanted = *(np.hypot.reduce(x.astype(np.longdouble), axis) for axis in (0, 1)), np.ldexp(x, powers)
     for result, expected in zip(spec(one, one.T, x, powers), wanted, strict=True):
         np.testing.assert_allclose(result, expected, 8 * info.eps, info.smallest_subnormal)
+    with pytest.raises(TypeError, match="integer powers"):
+        fg.matmul(one, one.T, 2.5, epilogue=np.ldexp)
 
 
 @pytest.mark.gpu

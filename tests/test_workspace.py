@@ -54,12 +54,14 @@ def test_the_default_bound_is_a_quarter_of_the_memory():
 def test_with_no_room_nothing_is_packed(dtype, precision):
     x = np.zeros((4095, 4095), dtype)
     assert fg.Gemm(precision=precision).plan(x, x, arch="sm_90a").workspace_bytes > 0
-    assert fg.Gemm(precision=precision, workspace=0).plan(x, x, arch="sm_90a").workspace_bytes == 0
+    for schedule in (None, fg.Schedule(swap=False)):
+        spec = fg.Gemm(precision=precision, workspace=0, schedule=schedule)
+        assert spec.plan(x, x, arch="sm_90a").workspace_bytes == 0
 
 
 def test_a_bound_that_cannot_be_kept_is_refused(rng):
     a = small(rng, (64, 64))
-    with pytest.raises(ValueError, match=r"workspace is 10 bytes, but this product needs \d"):
+    with pytest.raises(ValueError, match=r"workspace is 10 bytes, which is too few"):
         fg.matmul(a, a, epilogue=np.sum, workspace=10)
     with pytest.raises(ValueError, match="workspace must be a number of bytes"):
         fg.Gemm(workspace=1e9)
@@ -82,9 +84,11 @@ def test_a_failed_allocation_halves_the_workspace(rng, monkeypatch):
     spec = fg.Gemm(schedule=fg.Schedule(core="mma", tile=(32, 32, 32), pack=True), transform_a=np.negative)
     assert_same(spec(a, a.T), -exact(a, a.T))
     most = asked[0] // 3
-    for _ in range(2):
-        assert_same(spec(a, a.T), -exact(a, a.T))
-    assert asked[0] == asked[1] >= 2 * asked[2] and asked[-1] == asked[-2] <= most and len(asked) <= 5
+    assert_same(spec(a, a.T), -exact(a, a.T))
+    assert asked[0] == asked[1] >= 2 * asked[2] and asked[-1] <= most and len(asked) <= 4
+    most = np.inf
+    spec(a, a.T)
+    assert asked[-1] == asked[0]
     most = 0
     with pytest.raises(MemoryError):
         spec(a, a.T)

@@ -1,9 +1,9 @@
 """A call's arguments: checked, and reduced to what planning sees."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import attrs
@@ -40,9 +40,9 @@ class Found:
     def device(self) -> Device | None:
         return self.framework.device(self.array)
 
-    def on_stream(self, handle: int | None) -> AbstractContextManager[Any]:
+    def on_stream(self, handle: int | None) -> contextlib.AbstractContextManager[Any]:
         framework = MIRRORS if self.device is None else self.framework
-        return nullcontext() if handle is None else framework.stream_setter(self.array)(handle)
+        return contextlib.nullcontext() if handle is None else framework.stream_setter(self.array)(handle)
 
 
 @attrs.frozen
@@ -138,10 +138,15 @@ class Arguments:
         check(posed.job.operations)
         bound = int(min(target.memory_bytes // 4 if asked is None else asked, available))
         lowered = lower(posed.job, target, wanted, bound)
-        if lowered.workspace_bytes > bound and wanted == Schedule():
-            return Arguments(self.values | {"schedule": Schedule(pack=False)}).planned(target, available, check)
+        if lowered.workspace_bytes > bound and wanted.pack is None:
+            frugal = Arguments(self.values | {"schedule": attrs.evolve(wanted, pack=False)})
+            with contextlib.suppress(ValueError):  # the rest of the schedule may not allow it
+                return frugal.planned(target, available, check)
         if asked is not None and lowered.workspace_bytes > asked:
-            raise ValueError(f"workspace is {asked:,} bytes, but this product needs {lowered.workspace_bytes:,}")
+            raise ValueError(
+                f"workspace is {asked:,} bytes, which is too few for this product even in panels; "
+                f"whole, it takes {lowered.workspace_bytes:,}"
+            )
         return posed, lowered
 
     def posed(self, target: Target) -> tuple[Posed, Schedule]:

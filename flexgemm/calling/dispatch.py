@@ -36,8 +36,8 @@ def call(a: Any, b: Any, operands: tuple[Any, ...], fields: dict[str, Any], out:
                 return prepared.run(words, out)
             with prepared.on_stream(stream_handle(stream)):
                 return prepared.run(words, out)
-        except OutOfMemory as failure:
-            prepared, (available,) = None, failure.args
+        except OutOfMemory as failure:  # the smaller plan is not remembered, for memory may be back by the next call
+            prepared, key, (available,) = None, None, failure.args
 
 
 def _cold_call(given: Arguments, stream: Any, key: Any, available: float) -> Any:

@@ -38,7 +38,7 @@ class Schedule:
     """Give any of the fields, and the planner chooses the rest. In `plan.schedule` all are filled in.
 
     loop:     "specialised" (sm_90a: a producer feeds consumers through TMA) or "multistage" (`cp.async`).
-    core:     the multiply instruction: "wgmma" or "mma" for 16-bit floats, "dmma" for float64, or "scalar".
+    core:     the multiply instruction: "wgmma" or "mma" for 32 bits or fewer, "dmma" for float64, or "scalar".
     tile:     what a block computes at a time, (M, N, K).
     warps:    the grid of warps that shares a tile, (M, N).
     stages:   tiles of A and B in flight in shared memory.
@@ -47,7 +47,7 @@ class Schedule:
     band:     rows of tiles that are walked together, column by column, for the sake of the L2 cache.
     swap:     compute B.T @ A.T and store it transposed. The other fields then describe that product.
     pack:     copy an operand that cannot be loaded directly to a workspace first; otherwise gather it in the loop.
-    inline:   compute the left operand's transform in registers, on its way from shared memory, if that can be done.
+    inline:   make the left operand in registers, on its way from shared memory, if that can be done.
     shared:   how tiles lie in shared memory: `fg.layouts.Swizzled()` or, in the multistage loop, `Padded()`.
     """
 

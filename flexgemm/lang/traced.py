@@ -9,8 +9,9 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import DTypeLike
 
+from . import dtypes
 from .builder import TraceError
-from .dtypes import FLOATS, DType, f32, part
+from .dtypes import FLOATS, PARTS, DType, f32, part
 from .functions import MEANINGS, promote
 
 
@@ -28,9 +29,15 @@ def _round(x: Any, decimals: int = 0) -> Any:
 
 
 def _ldexp(x: Any, power: Any) -> Any:
-    x = (x if isinstance(x, Traced) else power.constant(x)) * 1.0
+    x, power = (
+        (x if isinstance(x, Traced) else power).constant(y) if not isinstance(y, Traced) else y for y in (x, power)
+    )
+    if x.dtype in PARTS or part(power.dtype) in FLOATS:
+        given = " and ".join(dtypes.name(y.dtype) for y in (x, power))
+        raise TypeError(f"ldexp takes real numbers and integer powers, not {given}")
+    x = x * 1.0
     wide = x.converted(promote(x.dtype, f32))
-    return wide.apply("scalb", wide, wide.constant(power).converted(wide.dtype)).converted(x.dtype)
+    return wide.apply("scalb", wide, power.converted(wide.dtype)).converted(x.dtype)
 
 
 def _full_like(x: Any, value: Any, dtype: DTypeLike | None = None) -> Any:

@@ -1,5 +1,6 @@
 """Matrices that are stored in few bits, with scales."""
 
+from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -19,9 +20,18 @@ def _shape(x: Any) -> tuple[int, ...]:
 
 def _block(value: Any) -> Any:
     sizes = value if isinstance(value, tuple | list) else ()
-    if value is not None and (len(sizes) != 2 or not all(type(x) is int and x > 0 for x in sizes)):
+    if value is not None and (len(sizes) != 2 or not all(isinstance(x, int | np.integer) and x > 0 for x in sizes)):
         raise ValueError(f"Scaled's block must be two positive ints, or None, not {value!r:.60}")
-    return tuple(sizes) or None
+    return tuple(map(int, sizes)) or None
+
+
+def _whole(name: str, default: Any, accepts: Callable[[int], bool], accepted: str) -> Any:
+    def convert(value: Any) -> int:
+        if not isinstance(value, int | np.integer) or not accepts(int(value)):
+            raise ValueError(f"{name} must be {accepted}, not {value!r:.60}")
+        return int(value)
+
+    return attrs.field(default=default, converter=convert)
 
 
 @attrs.frozen
@@ -67,10 +77,10 @@ class Quantised(Layout):
     words: Array
     scales: Array
     zeros: Array
-    length: int
-    bits: int = attrs.field(default=4, validator=attrs.validators.in_((4, 8)))
-    group: int = attrs.field(default=128, validator=[attrs.validators.instance_of(int), attrs.validators.gt(0)])
-    axis: int = attrs.field(default=-2, validator=attrs.validators.in_((-2, -1)))
+    length: int = _whole("length", attrs.NOTHING, lambda n: n >= 0, "an int that is not negative")
+    bits: int = _whole("bits", 4, (4, 8).__contains__, "4 or 8")
+    group: int = _whole("group", 128, lambda n: n > 0, "a positive int")
+    axis: int = _whole("axis", -2, (-2, -1).__contains__, "one of the last two, -2 or -1")
 
     @property
     def T(self) -> "Quantised":

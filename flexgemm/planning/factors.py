@@ -12,6 +12,7 @@ from ..lang.dtypes import PARTS, DType
 from ..lang.formula import Node
 from ..lang.functions import promote
 from ..lang.symbol import Symbol
+from ..lang.traced import call
 from ..operators import Operator, Types
 from ..operators.combination import Combination, Term
 
@@ -73,7 +74,7 @@ class Factors:
         exponents = [self._exponents(x) for x in operands]
         for side, (x, exponent, mask, scale) in enumerate(zip(operands, exponents, masks, self.scales, strict=True)):
             wide = (part.converted(self.types.accumulator) for part in x.parts)
-            parts = x.parts if exponent is None else [np.ldexp(part, -exponent) for part in wide]
+            parts = x.parts if exponent is None else [call("scalb", part, -exponent) for part in wide]
             parts = [x] if self.operator.takes_pairs else parts
             planes: dict[Any, list[Symbol]] = {
                 (which, name): list(map(x.graph.symbol, plane if isinstance(plane, list) else [plane]))
@@ -98,7 +99,7 @@ class Factors:
     def _restore(self, exponents: Sequence[Any]) -> None:
         """Set `product`: the rounds are combined, and what was taken out of the rows and columns is put back."""
         graph, rounds, shape = self.a.graph, self.operator.rounds, (*self.batch, *self.sizes[:2])
-        gains = [
+        gains: list[Any] = [
             x[..., :1].mT if side else x[..., :1]
             for side, x in enumerate(self.scales)
             if x is not None and not k_block(x)
@@ -109,8 +110,11 @@ class Factors:
         parts: list[Any] = [graph.accumulator(dtype, shape, at) for at in range(len(self.sums) * rounds)]
         parts = [self.operator.combined(parts)] if rounds > 1 else parts
         if exponents[0] is not None:
-            parts = [np.ldexp(part, exponents[0] + exponents[1].mT) for part in parts]
+            parts = [call("scalb", part, exponents[0] + exponents[1].mT) for part in parts]
             self.failure = ~(np.isfinite(exponents[0]).all() & np.isfinite(exponents[1]).all()) if rounds > 1 else None
+        if len(gains) == 2:  # a large and a small one go in together, lest the sum overflow between them
+            apart = (abs(gains[0]) < 1) == (abs(gains[1]) < 1)
+            gains = [np.where(apart, gains[0], gains[0] * gains[1]), np.where(apart, gains[1], 1)]
         for gain in gains:
             parts = [part.converted(gain.dtype) * gain for part in parts]
         kind = product_type(self.operator, self.a, self.b, parts[0].dtype)

@@ -74,6 +74,10 @@ class Feed:
     def is_packed(self) -> bool:
         return self.schedule.pack and not all(self.direct)
 
+    def contents(self, panel: Window) -> tuple[Matrix, int, Window, Reach | None]:
+        """All that decides what is packed for this part of the product."""
+        return self.matrix, self.inner, panel.side(self.side, self.matrix), self.reach
+
     def bytes(self, panel: Window) -> int:
         """Of workspace, for this part of the product."""
         return packed_bytes(self.matrix, self.inner, panel.side(self.side, self.matrix)) if self.is_packed else 0
@@ -87,11 +91,11 @@ class Feed:
         return tuple(routes)
 
 
-def factors(feeds: Sequence[Feed], routes: Sequence[tuple[Any, ...]]) -> list[Factor]:
+def sides(feeds: Sequence[Feed], routes: Sequence[tuple[Any, ...]]) -> list[Factor]:
     """The two sides, given the routes of each of `Feed.all`."""
     problem, swap = feeds[0].problem, feeds[0].schedule.swap
     coarse = {feed.side: x for feed, x in zip(feeds[2:], routes[2:], strict=True)}
     return [
-        Factor(problem.planes[x], routes[side], problem.scalars[x], problem.scales[x], coarse.get(side, ()))
+        Factor(problem.planes[x], routes[side], problem.scalars[x], problem.scale_names[x], coarse.get(side, ()))
         for side, x in enumerate((0, 1)[:: -1 if swap else 1])
     ]

@@ -68,6 +68,7 @@ def objections(problem: Problem, schedule: Schedule, target: Target) -> Iterator
         if (
             x.coarse
             and coarse_layouts(problem, schedule, side)
+            and (x.coarse.shape[-1] > 1 or x.coarse.block < k)
             and x.coarse.block % k
             and (k % x.coarse.block or not x.codes)
         ):

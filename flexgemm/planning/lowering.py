@@ -1,7 +1,6 @@
 """Lowering: a job's steps become schedules, a workspace and a list of launches."""
 
 import contextlib
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,7 +21,7 @@ from ..kernels.specialised import specialised
 from ..kernels.stages import Factor, Recipe
 from ..kernels.stash import Stash
 from ..kernels.writer import Output
-from ..lang import Launch, Size, Tensor, ceil_div, launch
+from ..lang import Launch, Size, ceil_div, launch
 from ..lang.dtypes import FP8, u32
 from ..lang.formula import Formula
 from ..lang.fragment import STRIP
@@ -30,10 +29,11 @@ from ..lang.graph import Graph
 from ..lang.isa.threads import WARP
 from ..memo import memoised
 from .choosing import choose
-from .feeds import Feed, factors
+from .feeds import Feed, sides
 from .legality import spare_registers
-from .panels import Window, packed, windows
+from .panels import Window
 from .problem import Fold, Job, Problem, Reduction, Sort
+from .rooms import Arena, NoRoom, Shelves
 from .routing import output, staged
 
 MAX_COUNT = 2**30  # of the tiles, vectors or terms that one kernel counts through
@@ -66,35 +66,29 @@ class Lowered:
     overflowing: str | None  # a kernel that would have too many items, unless panels cut them down
 
 
-class _NoRoom(Exception):
-    """Even the least panels would not fit."""
-
-
 @memoised
 def lower(job: Job, target: Target, wanted: Schedule, bound: int) -> Lowered:
     """In panels, if that brings the workspace within `bound` bytes."""
     nodes = (node for step in job.steps for formula in step.formulas for node in formula.nodes)
     if target.capability < 89 and any(node.dtype in FP8 and node.op not in ("read", "constant") for node in nodes):
         raise ValueError(f"rounding to fp8, as out_dtype or with astype, needs sm_89 or later, not {target.arch}")
-    whole = _Lowering(target, job.workspace_bytes, None)
-    lowered = whole.run(job, wanted)
+    shelves = Shelves(Graph(job.workspace_bytes))
+    lowered = _Lowering(target, shelves.graph, shelves).run(job, wanted)
     if lowered.workspace_bytes > bound:
-        with contextlib.suppress(_NoRoom):
-            arena = range(lowered.workspace_bytes - whole.packed_bytes, bound)
-            lowered = _Lowering(target, job.workspace_bytes, arena).run(job, wanted)
+        with contextlib.suppress(NoRoom):
+            arena = Arena(lowered.workspace_bytes - shelves.bytes, bound)  # it comes after everything else
+            lowered = _Lowering(target, Graph(job.workspace_bytes), arena).run(job, wanted)
+            lowered = attrs.evolve(lowered, workspace_bytes=arena.start + arena.bytes)
     if lowered.overflowing:
         raise ValueError(f"the {lowered.overflowing} kernel would have over {MAX_COUNT:,} items; split the batch")
     return lowered
 
 
 class _Lowering:
-    def __init__(self, target: Target, workspace_bytes: int, arena: range | None) -> None:
-        """Panels take turns in the `arena`, which comes after everything else in the workspace."""
-        self.target, self.graph, self.arena = target, Graph(workspace_bytes), arena
+    def __init__(self, target: Target, graph: Graph, room: Shelves | Arena) -> None:
+        self.target, self.graph, self.room = target, graph, room
         self.launches: list[Launch] = []
         self.passes: list[Pass] = []
-        self.packed: dict[object, tuple[object, list[Tensor]]] = {}  # by place: what is there, and its planes
-        self.packed_bytes = 0
         self.overflowing: str | None = None
 
     def run(self, job: Job, wanted: Schedule) -> Lowered:
@@ -108,8 +102,7 @@ class _Lowering:
             else:
                 # A retry is rare: it is not held to the schedule, and it takes no workspace for packing.
                 self.product(step, choose(step, self.target, Schedule(pack=False) if step.is_retry else wanted))
-        size = self.graph.workspace_bytes if self.arena is None else self.arena.start + self.packed_bytes
-        return Lowered(tuple(self.launches), size, tuple(self.passes), self.overflowing)
+        return Lowered(tuple(self.launches), self.graph.workspace_bytes, tuple(self.passes), self.overflowing)
 
     def launch(self, function: Callable[..., None], blocks: int, count: int, *arguments: Any) -> None:
         if count > MAX_COUNT:
@@ -132,56 +125,33 @@ class _Lowering:
         results = output(problem, schedule, self.target)
         partials = [self._partials(reduction, problem, schedule, results.width) for reduction in problem.reductions]
         if 0 not in problem.shape:
-            feeds = Feed.all(problem, schedule)
-            whole = Window((0,) * len(problem.shape), (*problem.batch, *(x.matrix.shape[-2] for x in feeds[:2])))
-            spare, stash = spare_registers(problem, schedule, results), self._stash(problem, schedule, whole, results)
-            results = attrs.evolve(results, partials=tuple(x for x, _ in partials), stash=stash, spare_registers=spare)
-            results = attrs.evolve(results, staged=staged(problem, schedule, results.width))
-            panels, first = self._panels(whole, feeds), len(self.launches)
-            cleared = self.graph.formula(self.graph.symbol(False))
-            packings = [] if problem.alarm is None else [Packing.of(cleared, (problem.alarm,))]
-            starts = list(itertools.accumulate((x.bytes(panels[0]) for x in feeds[:-1]), initial=0))
-            for panel in panels:
-                routes = [
-                    x.routes(self._pack(x, start, panel, packings)) for x, start in zip(feeds, starts, strict=True)
-                ]
-                items, blocks = sum(job.items for job in packings), sum(job.blocks for job in packings)
-                self.launch(pack, blocks, items, tuple(packings), problem.condition, self.target.has_tma)
-                first, packings = len(self.launches) if panel is panels[0] else first, []
-                self._main_loop(feeds[:2], panel, whole, factors(feeds, routes), results)
-            words = ["packed, then " * x.is_packed + _names(y) for x, y in zip(feeds[:2], routes, strict=False)]
-            names = dict(zip("AB", words[:: -1 if schedule.swap else 1], strict=True))
-            names["D"] = ", ".join(filter(None, [_names(results.routes), "partial reductions" * bool(partials)]))
-            self.passes.append(Pass(problem, schedule, names, first, len(panels)))
+            whole = Window(
+                (0,) * len(problem.shape), (*problem.batch, *problem.shape[-2:][:: -1 if schedule.swap else 1])
+            )
+            results = attrs.evolve(
+                results,
+                partials=tuple(x for x, _ in partials),
+                stash=self._stash(problem, schedule, whole, results),
+                staged=staged(problem, schedule, results.width),
+                spare_registers=spare_registers(problem, schedule, results),
+            )
+            self._panels(Feed.all(problem, schedule), whole, results)
         for _, folding in partials:
             self.fold(folding, problem.condition)
 
-    def _panels(self, whole: Window, feeds: Sequence[Feed]) -> list[Window]:
-        if self.arena is None:
-            return [whole]
-
-        def need(window: Window) -> int:
-            return sum(feed.bytes(window) for feed in feeds)
-
-        units = (*[1] * (len(whole.shape) - 2), *(feed.span for feed in feeds[:2]))
-        if (panels := windows(whole.shape, units, need, self.arena.stop - self.arena.start)) is None:
-            raise _NoRoom
-        self.packed, self.packed_bytes = {}, max(self.packed_bytes, need(panels[0]))
-        return panels
-
-    def _pack(self, feed: Feed, start: int, panel: Window, packings: list[Packing]) -> list[Tensor] | None:
-        """An operand's packed planes. Unless the workspace has them already, their packing joins `packings`."""
-        if not feed.is_packed:
-            return None
-        contents = feed.matrix, feed.inner, panel.side(feed.side, feed.matrix), feed.reach
-        place = (contents, feed.problem.condition) if self.arena is None else start
-        if place not in self.packed or self.packed[place][0] != contents:
-            room = self.graph if self.arena is None else Graph(self.arena.start + start)
-            jobs, planes = packed(*contents, room)
-            packings += jobs
-            self.packed[place] = contents, planes
-            self.packed_bytes += feed.bytes(panel) * (self.arena is None)
-        return self.packed[place][1]
+    def _panels(self, feeds: Sequence[Feed], whole: Window, results: Output) -> None:
+        """For each panel, a launch that packs what it needs, and its main loop. The first also clears the alarm."""
+        problem, schedule, panels = feeds[0].problem, feeds[0].schedule, self.room.panels(whole, feeds)
+        cleared = self.graph.formula(self.graph.symbol(False))
+        for number, panel in enumerate(panels):
+            packings = [] if number or problem.alarm is None else [Packing.of(cleared, (problem.alarm,))]
+            routes = [x.routes(self.room.planes(x, panel, packings) if x.is_packed else None) for x in feeds]
+            items, blocks = sum(job.items for job in packings), sum(job.blocks for job in packings)
+            self.launch(pack, blocks, items, tuple(packings), problem.condition, self.target.has_tma)
+            if number == 0:
+                words = _described(feeds, routes, results)
+                self.passes.append(Pass(problem, schedule, words, len(self.launches), len(panels)))
+            self._main_loop(feeds[:2], panel, whole, sides(feeds, routes), results)
 
     def _blocks(self, problem: Problem, schedule: Schedule, tiles: int) -> int:
         """A retry has few, so that they soon find that there is no work. So have rounds, for each needs a stash."""
@@ -199,7 +169,7 @@ class _Lowering:
         return Stash(self.graph.scratch(u32, shape), problem.types.factor, rounds)
 
     def _main_loop(
-        self, feeds: Sequence[Feed], panel: Window, whole: Window, sides: Sequence[Factor], results: Output
+        self, feeds: Sequence[Feed], panel: Window, whole: Window, factors: Sequence[Factor], results: Output
     ) -> None:
         problem, schedule = feeds[0].problem, feeds[0].schedule
         order: Any = Banded.over(panel.shape, problem.k, schedule)
@@ -213,7 +183,7 @@ class _Lowering:
         bare = attrs.evolve(schedule, band=1, pack=True)
         recipe = Recipe(bare, problem.operator, problem.accumulator, problem.identity)
         function = specialised if schedule.loop == "specialised" else multistage
-        self.launch(function, self._blocks(problem, schedule, tiles), tiles, recipe, order, *sides, results)
+        self.launch(function, self._blocks(problem, schedule, tiles), tiles, recipe, order, *factors, results)
 
     def _partials(
         self, reduction: Reduction, problem: Problem, schedule: Schedule, width: int
@@ -234,6 +204,12 @@ class _Lowering:
         cells = [self.graph.symbol(tensor.mT if schedule.swap else tensor) for tensor in tensors]
         folding = Fold(self.graph.formula(*cells), reduction.monoid, reduction.place, cells[0].shape, reduction.shape)
         return Partials(reduction.monoid, tensors, over), folding
+
+
+def _described(feeds: Sequence[Feed], routes: Sequence[Sequence[Any]], results: Output) -> dict[str, str]:
+    words = ["packed, then " * feed.is_packed + _names(x) for feed, x in zip(feeds[:2], routes, strict=False)]
+    out = ", ".join(filter(None, [_names(results.routes), "partial reductions" * bool(results.partials)]))
+    return dict(zip("ABD", (*words[:: -1 if feeds[0].schedule.swap else 1], out), strict=True))
 
 
 def _names(routes: Sequence[Any]) -> str:

@@ -33,15 +33,15 @@ class Window:
 
 
 def windows(
-    shape: tuple[int, ...], units: Sequence[int], fits: Callable[[Window], int], room: int
+    shape: tuple[int, ...], units: Sequence[int], need: Callable[[Window], int], room: int
 ) -> list[Window] | None:
     """Few windows that cover `shape`, in multiples of `units`, none of which needs more than `room` bytes."""
     size, origin = shape, (0,) * len(shape)
-    while fits(Window(origin, size)) > room:
+    while need(Window(origin, size)) > room:
         halved = [(*size[:at], round_up(ceil_div(n, 2), units[at]), *size[at + 1 :]) for at, n in enumerate(size)]
         if not (smaller := [x for x in halved if math.prod(x) < math.prod(size)]):
             return None
-        size = min(smaller, key=lambda x: fits(Window(origin, x)))
+        size = min(smaller, key=lambda x: need(Window(origin, x)))
     if math.prod(map(ceil_div, shape, size)) > MAX_PANELS:
         return None
     firsts = itertools.product(*map(range, origin, shape, size))
@@ -60,9 +60,9 @@ def packed_bytes(matrix: Matrix, inner: int, part: Window) -> int:
 
 
 def packed(
-    matrix: Matrix, inner: int, part: Window, reach: Reach | None, room: Graph
-) -> tuple[list[Packing], list[Tensor]]:
-    """What packs part of a matrix, and each plane as an array that takes the whole matrix's indices."""
+    matrix: Matrix, inner: int, part: Window, reach: Reach | None, room: Graph, packings: list[Packing]
+) -> list[Tensor]:
+    """Make room for part of a matrix, add what packs it to `packings`, and give each plane."""
     buffers = [room.scratch(dtype, _stored_shape(matrix, inner, part)) for dtype in matrix.dtypes]
     buffers = buffers if inner else [buffer.mT for buffer in buffers]
     targets = tuple(
@@ -70,19 +70,21 @@ def packed(
         for x in buffers
         for turn in range(matrix.rounds)
     )
-    first = part.first if any(part.first) or part.shape != matrix.distinct_shape[:-1] else ()
-    packings = [] if 0 in matrix.shape else [Packing.of(matrix.formula, targets, (matrix.inner, inner), first, reach)]
+    first = part.first if part.shape != matrix.distinct_shape[:-1] else ()
+    if 0 not in matrix.shape:
+        packings.append(Packing.of(matrix.formula, targets, (matrix.inner, inner), first, reach))
+    return [_in_place_of(matrix, part, buffer) for buffer in buffers]
 
-    def whole(x: Tensor) -> Tensor:
-        varies = [n > 1 for n in matrix.distinct_shape[:-2]] + [True]
-        strides = [stride * on for stride, on in zip(x.strides[1:], varies, strict=False)]
-        ends = [
-            at + n if on else all_
-            for at, n, on, all_ in zip(part.first, part.shape, varies, matrix.shape, strict=False)
-        ]
-        pointer = x.pointer + -sum(map(math.prod, zip(part.first, strides, strict=True))) * x.dtype.itemsize
-        axes = slice(matrix.rounds == 1, None)
-        shape = (matrix.rounds, *ends, max(matrix.shape[-1], 1))
-        return Tensor.of(pointer, x.dtype, shape[axes], (x.strides[0], *strides, x.strides[-1])[axes])
 
-    return packings, list(map(whole, buffers))
+def _in_place_of(matrix: Matrix, part: Window, buffer: Tensor) -> Tensor:
+    """The buffer as an array that takes the whole matrix's indices. What comes before the part must not be read."""
+    shape, strides, pointer = [], [], buffer.pointer
+    for axis, (first, extent) in enumerate(zip(part.first, part.shape, strict=True)):
+        is_broadcast = axis < len(part.shape) - 1 and matrix.distinct_shape[axis] == 1
+        shape.append(matrix.shape[axis] if is_broadcast else first + extent)
+        strides.append(0 if is_broadcast else buffer.strides[axis + 1])
+        pointer += -first * strides[-1] * buffer.dtype.itemsize
+    shape, strides = [*shape, max(matrix.shape[-1], 1)], [*strides, buffer.strides[-1]]
+    if matrix.rounds > 1:
+        shape, strides = [matrix.rounds, *shape], [buffer.strides[0], *strides]
+    return Tensor.of(pointer, buffer.dtype, shape, strides)

@@ -4,8 +4,9 @@ import math
 
 import attrs
 
+from ..kernels.schedule import Schedule
 from ..lang import dtypes
-from ..lang.dtypes import BYTES, FP8, HALVES, PARTS, c128, f32, f64, i32, tf32
+from ..lang.dtypes import BYTES, FP8, HALVES, PARTS, bf16, c128, f32, f64, i32, tf32
 from ..lang.symbol import Symbol
 from ..operators import Operator, Ozaki, Product, Promoted, ScaledSplit, Split, Types
 from ..operators.interleaved import InterleavedProduct
@@ -14,14 +15,17 @@ from .factors import Factors, k_block, rows_by_k
 from .spec import Spec
 
 # The terms, and the least of M and N, from which splitting repays its launches and its passes over the operands.
-SPLIT, SCALED_SPLIT = (2**25, 128), (2**32, 512)
+SPLIT_FROM = 2**25, 128
+SCALED_SPLIT_FROM = 2**32, 512
 SPLIT_CAPABILITIES = 80, 90  # consumer GPUs' tensor cores never repay it
 # Seconds for a term in float64, and in int8. Only the H100's are measured; the rest are from data sheets.
-TERM_SECONDS, CONSUMER_TERM_SECONDS = {80: (1e-13, 4e-15), 90: (3.4e-14, 1.4e-15), 100: (5e-14, 2e-15)}, (2e-12, 4e-15)
+TERM_SECONDS = {80: (1e-13, 4e-15), 90: (3.4e-14, 1.4e-15), 100: (5e-14, 2e-15)}
+CONSUMER_TERM_SECONDS = 2e-12, 4e-15
 OZAKI_OPERAND, OZAKI_RESULT, OZAKI_LAUNCHES = 1.1e-11, 6e-12, 4e-5  # seconds: for an element of each, and in all
 FEW = 2**20  # results, under which the vendor's library cuts K up, and so has shorter sums than one thread's
 # The K past which sums are taken in two levels. For 16-bit floats, the tensor cores' truncation would then show.
-LONG, LONG_SPLIT = {f32: 64, f64: 1024, tf32: 1024, **dict.fromkeys(HALVES, 2**17)}, 8192
+LONG = {f32: 64, f64: 1024, tf32: 1024, **dict.fromkeys(HALVES, 2**17)}
+LONG_SPLIT = 8192  # the K past which `Split`'s second level is compensated
 
 
 def with_method(spec: Spec, plain: Factors, capability: int, *, dense: bool) -> Factors:
@@ -62,35 +66,45 @@ def _unscaled(plain: Factors) -> Factors:
 
 
 def _scale_apart(x: Symbol, side: int) -> tuple[Symbol, Symbol | None]:
+    """bfloat16 keeps its scales, for its sums might overflow without them."""
     graph, product = x.graph, x.graph.nodes[x.node]
     for values, scale in (product.args, product.args[::-1]) if product.op == "multiply" and x.size else ():
         cast, scales = graph.nodes[values], rows_by_k(Symbol(graph, scale, x.shape), side)
-        if cast.op == "cast" and x.dtype == f32 and k_block(scales) % 32 == 0:
+        if (
+            cast.op == "cast"
+            and x.dtype == f32
+            and graph.nodes[cast.args[0]].dtype != bf16
+            and k_block(scales) % 32 == 0
+        ):
             return Symbol(graph, cast.args[0], x.shape), scales
     return x, None
 
 
+def _splits(schedule: Schedule, pays: bool) -> bool:
+    """A schedule decides, if it names a core or forbids packing."""
+    return schedule.core in ("wgmma", "mma") if schedule.core else pays and schedule.pack is not False
+
+
 def _single(spec: Spec, factors: Factors, capability: int) -> Operator:
-    (m, n, k), count, core = factors.sizes, math.prod(factors.batch), spec.schedule.core
-
-    def pays(terms: int, size: int) -> bool:
-        wanted = core is None and spec.schedule.pack is not False and capability in SPLIT_CAPABILITIES
-        return wanted and count * m * n * k * sum(map(len, factors.sums)) >= terms and min(m, n) >= size and k >= 64
-
-    if not (pays(*SPLIT) or core in ("wgmma", "mma")):
+    m, n, k = factors.sizes
+    terms = math.prod(factors.batch) * m * n * k * sum(map(len, factors.sums))
+    pays, scaling_pays = (
+        terms >= least and min(m, n) >= size and k >= 64 and capability in SPLIT_CAPABILITIES
+        for least, size in (SPLIT_FROM, SCALED_SPLIT_FROM)
+    )
+    if not _splits(spec.schedule, pays):
         return _multiply_add(factors)
     duals = any(dtypes.is_dual(x.dtype) for x in (factors.a, factors.b))  # a tangent has a scale of its own
-    scaled = spec.precision == "high" and not duals and (core is not None or pays(*SCALED_SPLIT))
+    scaled = spec.precision == "high" and not duals and (scaling_pays or not pays)
     return (ScaledSplit if scaled else Split)(compensated=_has_few_results(factors) and k > LONG_SPLIT)
 
 
 def _double(spec: Spec, factors: Factors, capability: int, dense: bool) -> Operator:
-    (m, n, k), count, core = factors.sizes, math.prod(factors.batch), spec.schedule.core
+    (m, n, k), core = factors.sizes, spec.schedule.core
     if spec.precision != "highest" and k <= MAX_DEPTH and len(factors.sums) == 1:
         double, byte = TERM_SECONDS.get(capability, CONSUMER_TERM_SECONDS)
         saved = m * n * k * (double - Ozaki().moduli * byte) - (m + n) * k * OZAKI_OPERAND - m * n * OZAKI_RESULT
-        pays = core is None and spec.schedule.pack is not False and count * saved > OZAKI_LAUNCHES
-        if pays or core in ("wgmma", "mma"):
+        if _splits(spec.schedule, math.prod(factors.batch) * saved > OZAKI_LAUNCHES):
             return Ozaki()
     operator = _multiply_add(factors)
     direct = dense and core != "scalar" and all(map(_is_complex_matrix, (factors.a, factors.b)))

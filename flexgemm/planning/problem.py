@@ -90,7 +90,7 @@ class Problem:
     b: Matrix  # N x K
     planes: tuple[tuple[Any, ...], tuple[Any, ...]]
     scalars: tuple[Any, Any]  # see `Factor`
-    scales: tuple[tuple[Any, ...], tuple[Any, ...]]  # the names of each operand's
+    scale_names: tuple[tuple[Any, ...], tuple[Any, ...]]
     operator: Operator
     identity: object  # see `Recipe`
     types: Types

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import attrs
+import numpy as np
 
 from ..component import Role, roles
 from ..kernels.schedule import Schedule
@@ -48,9 +49,10 @@ def _schedule(value: Any) -> Schedule:
     return value or Schedule()
 
 
-def _workspace(spec: Any, field: Any, value: Any) -> None:
-    if value is not None and (type(value) is not int or value < 0):
+def _workspace(value: Any) -> int | None:
+    if value is not None and (not isinstance(value, int | np.integer) or value < 0):
         raise ValueError(f"workspace must be a number of bytes, as an int, or None, not {value!r:.60}")
+    return None if value is None else int(value)
 
 
 @attrs.frozen(kw_only=True)
@@ -62,7 +64,7 @@ class Spec:
     precision: str = attrs.field(default="highest", validator=_precision)
     out_dtype: Any = attrs.field(default=None, converter=_out_dtype)
     schedule: Schedule = attrs.field(default=None, converter=_schedule)
-    workspace: int | None = attrs.field(default=None, validator=_workspace)
+    workspace: int | None = attrs.field(default=None, converter=_workspace)
 
     def stored_type(self, natural: DType, out: DType | None = None) -> DType:
         """The type that the product itself is stored as, if there is no epilogue; otherwise its natural one."""

@@ -17,7 +17,7 @@ from ..operators.combination import Combination
 from .factors import Codes, Factors
 from .problem import Matrix, Problem, Reduction, Source
 
-MAX_DEPTH = 256  # of a stage
+DEEPEST_STAGE = 256
 
 
 @attrs.frozen(eq=False)
@@ -75,8 +75,8 @@ class Side:
 def _coarse(planes: Sequence[Symbol]) -> Matrix:
     """With one column for each run of K over which they are constant, cut so that runs and stages nest."""
     graph, (*rows, depth) = planes[0].graph, planes[0].shape
-    block = graph.formula(*planes).block(-1) or 2**30
-    block = block if block % MAX_DEPTH == 0 else math.gcd(block, MAX_DEPTH)
+    block = graph.formula(*planes).block(-1) or 2**30  # any K will do
+    block = block if block % DEEPEST_STAGE == 0 else math.gcd(block, DEEPEST_STAGE)
 
     def thinned(node: Node) -> Node:
         if node.op != "floor_divide" or node.args[0] != graph.coordinate(-1) or block == 1:
@@ -126,7 +126,7 @@ def sweep(factors: Factors, stores: list[Store]) -> Problem:
         b=b.matrix(factors.codes[1]),
         planes=(tuple(a.planes), tuple(b.planes)),
         scalars=(_formulas(a.scalars), _formulas(b.scalars)),
-        scales=(tuple(a.coarse), tuple(b.coarse)),
+        scale_names=(tuple(a.coarse), tuple(b.coarse)),
         operator=operator,
         identity=factors.identity,
         types=factors.types,
