@@ -150,6 +150,7 @@ def atomics(space):
         for cell, operation in zip(cells, ("add", "min", "max", "and", "or"), strict=False):
             memory.atomic(operation, space, dtypes.i32)(cell, x[t])
         memory.atomic("exch", space, dtypes.i32)(cells[5], 5)
+        memory.fence()
         won = memory.atomic("cas", space, dtypes.i32)(cells[6], 0, 6) == 0
         memory.atomic("add", space, dtypes.i32)(cells[7], won)
         lang.sync_block()

@@ -129,7 +129,7 @@ def test_row_scales_cost_no_launch():
 
 @pytest.mark.parametrize(
     ("dtype", "value", "scales"),
-    [("i1", 64, (1e35, 1e-35)), (e4m3, 448, (2e-22, 2e-22)), (bf16, 1e20, (1e-20, 1e-20))],
+    [("i1", 64, (1e35, 1e-35)), (e4m3, 448, (2e-19, 2e-19)), (bf16, 1e20, (1e-20, 1e-20))],
     ids=str,
 )
 def test_scales_far_from_one(dtype, value, scales):

@@ -34,7 +34,7 @@ def test_pieces_are_as_accurate_as_multiply_add(core, dtype, width, rng):
     spec = fg.Gemm(operator=Split(), schedule=fg.Schedule(core=core))
     split, plain = (
         (abs(x - exact(a, b)) / (abs(precise(a)) @ abs(b))).max()
-        for x in (spec(a, b), fg.matmul(a, b, precision="native"))
+        for x in (spec(a, b), fg.matmul(a, b, precision="native", schedule=fg.Schedule(split=1)))
     )
     assert split <= max(plain, 4 * 2**-24)
     assert_same(spec(b, np.eye(40, dtype="f4")), b)
@@ -92,7 +92,7 @@ def test_complex_products_default_to_the_tensor_cores():
         return fg.Gemm(**fields).plan(z, z, arch=arch).schedule.core
 
     assert [core("c8", 1024), core("c8", 1024, "sm_80"), core("c16", 1024)] == ["wgmma", "mma", "dmma"]
-    assert {core("c8", 256), core("c8", 1024, "sm_89"), core("c8", 1024, precision="native")} == {"scalar"}
+    assert {core("c8", 128), core("c8", 1024, "sm_89"), core("c8", 1024, precision="native")} == {"scalar"}
     with pytest.raises(TypeError, match="float32 holds exactly, not float64"):
         core("f8", 8, operator=Split())
 

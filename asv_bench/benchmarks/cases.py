@@ -37,8 +37,11 @@ def product(
         a, b = operands(m, n, k, dtype, transposes)
         return Trial({OURS: lambda: fg.matmul(a, b), "cuBLAS": lambda: torch.matmul(a, b)}, product_error(a, b))
 
+    size = int(dtype.lstrip("bf")) // 8
     group = f"{label} {m} x {n} x {k}".strip()
-    return Case(family, group, f"{dtype} {transposes}", build, 2 * m * n * k, 2 * (m * k + k * n + m * n), clock=clock)
+    return Case(
+        family, group, f"{dtype} {transposes}", build, 2 * m * n * k, size * (m * k + k * n + m * n), clock=clock
+    )
 
 
 def _halves(family: str, label: str, m: int, n: int, k: int) -> Iterator[Case]:
@@ -74,6 +77,13 @@ def mixed(draw: random.Random | None) -> Iterator[Case]:
         yield product("mixed", "", *sizes, "bf16", draw.choice(TRANSPOSES))
 
 
+def deep(draw: random.Random | None) -> Iterator[Case]:
+    """A long K and a small result, which fill the GPU only if K is split."""
+    shapes = [(64, 64, 4096), (128, 128, 65536), (256, 1024, 8192), (512, 512, 16384)]
+    for dtype, shape in itertools.product(("bf16", "f32", "f64"), shapes):
+        yield product("deep", dtype, *(8 * draw.randrange(n // 12, n // 6) if draw else n for n in shape), dtype, "NN")
+
+
 def host(draw: random.Random | None) -> Iterator[Case]:
     """The time that a warm call takes to return, with the GPU keeping up."""
     n = 8 * draw.randrange(8, 64) if draw else 256
@@ -84,7 +94,7 @@ def host(draw: random.Random | None) -> Iterator[Case]:
 NUMBERS = single, double, dgemm, int8, fp8, weights
 FAMILIES = {
     family.__name__: family
-    for family in (squares, llama, odd, mixed, fused, paper, structured, pairs, semirings, *NUMBERS, host)
+    for family in (squares, llama, odd, mixed, deep, fused, paper, structured, pairs, semirings, *NUMBERS, host)
 }
 
 

@@ -26,6 +26,7 @@ def product_error(a: Any, b: Any, slack: float = 1, dtype: Any = None) -> Callab
     limits = torch.finfo(dtype or a.dtype)
     half = limits.bits == 16
     wide = torch.float32 if half else torch.promote_types(a.dtype, torch.float64)
+    slack *= 4 if wide == a.dtype else 1  # there is no wider type, so the product has errors of its own
     product = functools.cache(lambda: a.to(wide) @ b.to(wide))
 
     def error(result: Any) -> float:

@@ -59,10 +59,8 @@ STEPS: dict[str, dict[str, Any]] = {
     "blocking": {"tile": (128, 64, 16), "warps": (4, 2)},
     "tensor cores": {"core": "dmma", "tile": (128, 128, 16)},
     "128-bit copies": {},
-    "more stages": {"stages": 4},
-    "a warp that loads": {"loop": "specialised"},
+    "a warp that loads, 4 stages ahead": {"loop": "specialised", "stages": 4},
     "deeper stages": {"tile": (128, 128, 32), "stages": 3},
-    "multicast": {"cluster": (1, 2)},
 }
 
 
@@ -77,7 +75,11 @@ def _step(n: int, schedule: dict[str, Any], aligned: bool) -> Trial:
 
 def dgemm(draw: random.Random | None) -> Iterator[Case]:
     """What each step buys. Before the 128-bit copies, flexgemm's rows have an odd pitch, which allows only 64."""
-    n, schedule, aligned = 128 * draw.randrange(17, 32) if draw else 2048, {"swap": False, "cluster": (1, 1)}, False
+    n, schedule, aligned = (
+        128 * draw.randrange(17, 32) if draw else 2048,
+        {"swap": False, "cluster": (1, 1), "split": 1},
+        False,
+    )
     for name, change in STEPS.items():
         schedule, aligned = schedule | change, aligned or not change
         yield Case(

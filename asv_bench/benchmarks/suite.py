@@ -82,6 +82,11 @@ class Weights(_Family):
         return self.measured()
 
 
+class Deep(_Family):
+    def setup_cache(self) -> Times:
+        return self.measured()
+
+
 class Fused(_Family):
     def setup_cache(self) -> Times:
         return self.measured()

@@ -22,7 +22,9 @@ class Work:
     origin: tuple[Any, Any]  # the tile's first row and column. In a cluster, a tile may lie wholly outside the result
     extents: tuple[Any, Any]  # the rows and columns of the product
     k_range: tuple[Any, Any]  # it may be empty; unless it ends at K, its length is a multiple of the tile's
+    number: Any  # of the tile, among all that the order has
     round: Any = None  # see `Operator.rounds`
+    share: Any = None  # if K is split: the tile's number within a part, and which part this is
 
     @property
     def operands(self) -> tuple[Any, ...]:
@@ -90,7 +92,30 @@ class Banded:
             position = first + down, np.where(band % 2 == 0, along, self.length - 1 - along)
             row = (position[self.axis] * self.cluster[0] + rank % self.cluster[0]) * self.tile[0]
             column = (position[1 - self.axis] * self.cluster[1] + rank // self.cluster[0]) * self.tile[1]
-            yield Work(tuple(problem), (row.named("row"), column.named("column")), (self.m, self.n), (0, self.k))
+            yield Work(
+                tuple(problem),
+                (row.named("row"), column.named("column")),
+                (self.m, self.n),
+                (0, self.k),
+                turn * blocks + rank,
+            )
+
+
+@attrs.frozen
+class Parts:
+    """An order whose batch has a further first axis, which is taken for the parts of K."""
+
+    order: TileOrder
+    tiles: Any  # in one part
+    length: Any  # of a part, in whole stages
+
+    def works(self) -> Iterator[Work]:
+        for work in self.order.works():
+            (part, *problem), depth = work.problem, work.k_range[1]
+            start = np.minimum(part.astype(i64) * self.length, depth).astype(i32)
+            k_range = start.named("start"), (start + np.minimum(self.length, depth - start)).named("stop")
+            share = work.number - part * self.tiles, part
+            yield attrs.evolve(work, problem=tuple(problem), k_range=k_range, share=share)
 
 
 @attrs.frozen
@@ -104,7 +129,7 @@ class Panel:
     def works(self) -> Iterator[Work]:
         for work in self.order.works():
             *problem, row, column = (x + y for x, y in zip((*work.problem, *work.origin), self.first, strict=True))
-            yield Work(tuple(problem), (row, column), self.extents, work.k_range)
+            yield attrs.evolve(work, problem=tuple(problem), origin=(row, column), extents=self.extents)
 
 
 @attrs.frozen

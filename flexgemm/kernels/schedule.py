@@ -45,6 +45,7 @@ class Schedule:
     cluster:  blocks along (M, N) that share their loads by multicast.
     pingpong: two sets of warps take tiles in turn, so that one's epilogue runs under the other's products.
     band:     rows of tiles that are walked together, column by column, for the sake of the L2 cache.
+    split:    parts that K is cut into, each for another block. Their sums are added in order, before the epilogue.
     swap:     compute B.T @ A.T and store it transposed. The other fields then describe that product.
     pack:     copy an operand that cannot be loaded directly to a workspace first; otherwise gather it in the loop.
     inline:   make the left operand in registers, on its way from shared memory, if that can be done.
@@ -59,6 +60,7 @@ class Schedule:
     cluster: tuple[int, int] = _positive("cluster", 2)
     pingpong: bool = _choice(instance_of(bool))
     band: int = _positive("band", None)
+    split: int = _positive("split", None)
     swap: bool = _choice(instance_of(bool))
     pack: bool = _choice(instance_of(bool))
     inline: bool = _choice(instance_of(bool))

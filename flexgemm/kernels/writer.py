@@ -12,6 +12,7 @@ from ..lang.formula import Formula
 from ..lang.fragment import Placement
 from ..lang.isa.copies import tma_stores
 from ..lang.monoids import along
+from .merging import Merging
 from .order import Work
 from .routes_out import Partials, PredicatedOut, TmaOut
 from .staged import Staged
@@ -38,6 +39,7 @@ class Output:
     swap: bool
     hopper: bool  # `stmatrix` exists
     staged: Staged | None = None
+    merging: Merging | None = None  # if K is split
 
     @property
     def asynchronous(self) -> bool:
@@ -91,7 +93,14 @@ class Writer:
         read: Any = None,
     ) -> None:
         """Run the epilogue on this warp's share of a tile, and store the results. `read` is `Staged`'s."""
-        output, sums = self.output, [acc] if isinstance(acc, Value) else list(acc)
+        sums, merging = [acc] if isinstance(acc, Value) else list(acc), self.output.merging
+        for totals in merging.totals(warp, work, sums) if merging else [sums]:
+            self._finish(warp, work, placement, totals, operands, read)
+
+    def _finish(
+        self, warp: Value, work: Work, placement: Placement, sums: list[Value], operands: Operands, read: Any
+    ) -> None:
+        output = self.output
         if output.alarm is not None:
             largest = along(0)(np.maximum, stack([abs(x) for x in sums if x.dtype == sums[0].dtype]).reshape(-1))[0]
             with when(~np.isfinite(largest)):

@@ -34,6 +34,10 @@ class Combination(Operator):
         return sum(map(len, self.sums)) * self.operator.products
 
     @property
+    def is_product(self) -> bool:  # type: ignore[override]
+        return self.operator.is_product
+
+    @property
     def rounds(self) -> int:
         return self.operator.rounds
 

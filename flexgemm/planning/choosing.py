@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from collections.abc import Iterable, Iterator
 
 import attrs
 
@@ -51,6 +52,7 @@ SHAPES = {
 }
 ROW_BYTES = {"wgmma": 128, "mma": 64, "dmma": 128, "scalar": 128}  # along K, in a stage
 BAND_ELEMENTS = 2048  # about the side of the square that one wave of large tiles covers
+SHORTEST_SPLIT, MAX_PARTS = 512, 64  # the least K that is split, and into how many parts at most
 MAX_STAGES = {"specialised": 8, "multistage": 3}
 
 
@@ -104,7 +106,8 @@ def candidates(cores: tuple[str, ...], traits: Traits, wanted: Schedule) -> tupl
                 for inline in (False, True) if traits.sources[swap] and core in ("wgmma", "mma") else (False,):
                     schedule = Schedule(
                         loop=loop, core=core, tile=(m, n, _depth(core, loop, shape, traits)), warps=(down, across),
-                        cluster=cluster, pingpong=pingpong, swap=swap, pack=pack, inline=inline, shared=Swizzled(),
+                        cluster=cluster, pingpong=pingpong, split=1, swap=swap, pack=pack, inline=inline,
+                        shared=Swizzled(),
                     )  # fmt: skip
                     found.append(_completed(attrs.evolve(schedule, **given), wanted))
     return tuple(dict.fromkeys(found))
@@ -117,11 +120,21 @@ def _completed(schedule: Schedule, wanted: Schedule) -> Schedule:
     return attrs.evolve(schedule, band=wanted.band or max(1, BAND_ELEMENTS // schedule.tile[band_axis(schedule)]))
 
 
+def _splits(problem: Problem, target: Target, schedules: Iterable[Schedule]) -> Iterator[Schedule]:
+    """Those that leave most of the SMs idle, with K split to fill them."""
+    for schedule in schedules if problem.is_divisible and not problem.is_retry and problem.k >= SHORTEST_SPLIT else ():
+        parts = min(target.sms // max(problem.tiles(schedule), 1), problem.k // (4 * schedule.tile[2]), MAX_PARTS)
+        if parts > 1 and schedule.pack and not schedule.pingpong and schedule.cluster_blocks == 1:
+            yield attrs.evolve(schedule, split=parts)
+
+
 def choose(problem: Problem, target: Target, wanted: Schedule) -> Schedule:
     usable = tuple(core for core in problem.tensor_cores if core != "wgmma" or target.has_wgmma)
     cores = (wanted.core,) if wanted.core else usable or ("scalar",)
     model, refusals = cost.Model(problem, target), []
-    for schedule in sorted(candidates(cores, Traits.of(problem, target), wanted), key=model.time):
+    found = candidates(cores, Traits.of(problem, target), wanted)
+    found += () if wanted.split else tuple(_splits(problem, target, found))
+    for schedule in sorted(found, key=model.time):
         refusal = next(objections(problem, schedule, target), None)
         if refusal is None:
             room = most_stages(problem, schedule, target)

@@ -12,6 +12,7 @@ import attrs
 import numpy as np
 
 from ..backends import Target
+from ..kernels.merging import IN_FLIGHT
 from ..kernels.order import band_axis
 from ..kernels.routes_in import vector_bytes
 from ..kernels.schedule import Schedule
@@ -42,6 +43,7 @@ ACROSS = 1.05  # the scalar core's loop is scheduled worse if only its left oper
 UNEVEN = 1.1  # neighbours with different K ranges drift apart, and no longer share their loads
 LAUNCH, CLUSTER_LAUNCH, FILL_LINE = 1.0, 0.03, 4e-3
 PACK_LAUNCH, GATHER_STEP, GATHER_ELEMENT = 6.0, 0.6, 1e-4  # a second launch costs the host more than the GPU
+MERGE, MERGE_TRIP, CLEARING = 1.0, 0.6, 2.0  # for a split K: once; for each batch of loads; to zero its counts
 UNUSED = 0.25  # what packing's unwritten parts count for: their blocks still start, and they still take up memory
 MEMORY_BYTE = 1 / 2.9e6
 
@@ -163,16 +165,16 @@ class Model:
 
     def time(self, schedule: Schedule) -> float:
         problem, (rows, columns, depth), (down, across) = self.problem, schedule.tile, schedule.cluster
-        operator, sides, sms = problem.operator, problem.sides(schedule.swap), self.target.sms
-        clusters = ceil_div(sides[0].shape[-2], rows * down) * ceil_div(sides[1].shape[-2], columns * across)
-        tiles = max(1, math.prod(problem.batch) * clusters * down * across)
+        operator, sms, tiles = problem.operator, self.target.sms, max(1, problem.tiles(schedule)) * schedule.split
         densities = self.density(schedule.swap, rows * down), self.density(1 - schedule.swap, columns * across)
         waves = ceil_div(tiles, sms) if min(densities) == 1 else max(1, tiles / sms + 0.5)  # or tiles end at odd times
         loads = self._loads(schedule, densities)
 
         limits = self._arithmetic(schedule, loads.making), loads.port, loads.shared * tiles / waves / sms, STEP_FLOOR
         step = _soft_max(*limits, power=12) * (1 - IDLE_SPEEDUP * max(0, 1 - tiles / sms))
-        main = operator.rounds * math.ceil(problem.k * min(densities) / depth) * (step + loads.gathering)
+        main = (
+            operator.rounds * math.ceil(problem.k * min(densities) / depth / schedule.split) * (step + loads.gathering)
+        )
         main *= UNEVEN if densities[band_axis(schedule)] < 1 else 1
         epilogue = rows * columns * (operator.accumulators + operator.scratch) * self.epilogue[schedule.swap]
         if schedule.pingpong:  # half as many warps run each epilogue, but under the other team's products
@@ -182,6 +184,11 @@ class Model:
             running = waves * (main + epilogue)
         if register_limit(schedule) - accumulator_registers(problem, schedule) < self._spare_registers(schedule):
             running *= SPILLS
+        if schedule.split > 1:
+            trips = schedule.split * max(
+                accumulator_registers(problem, schedule) / operator.accumulators / IN_FLIGHT, 1 / 8
+            )
+            running, loads.packing = running + MERGE + trips * MERGE_TRIP, loads.packing or CLEARING
         start = LAUNCH + loads.lines * FILL_LINE + CLUSTER_LAUNCH * (down * across > 1)
         memory = 2 + loads.memory + sum(self.memory[result] for result in set(problem.results))
         return loads.packing + _soft_max(start + running, memory, power=4)

@@ -112,10 +112,8 @@ class Factors:
         if exponents[0] is not None:
             parts = [call("scalb", part, exponents[0] + exponents[1].mT) for part in parts]
             self.failure = ~(np.isfinite(exponents[0]).all() & np.isfinite(exponents[1]).all()) if rounds > 1 else None
-        if len(gains) == 2:  # a large and a small one go in together, lest the sum overflow between them
-            apart = (abs(gains[0]) < 1) == (abs(gains[1]) < 1)
-            gains = [np.where(apart, gains[0], gains[0] * gains[1]), np.where(apart, gains[1], 1)]
-        for gain in gains:
+        if gains:  # together, for a large one alone might overflow the sum
+            gain = functools.reduce(np.multiply, gains)
             parts = [part.converted(gain.dtype) * gain for part in parts]
         kind = product_type(self.operator, self.a, self.b, parts[0].dtype)
         self.product = graph.paired(kind, *parts) if kind in PARTS else parts[0]

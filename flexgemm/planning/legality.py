@@ -64,15 +64,13 @@ def objections(problem: Problem, schedule: Schedule, target: Target) -> Iterator
         yield f"tile {schedule.tile} must be at most 256 each way, and give {down} x {across} warps multiples of 16"
     if schedule.core in ("wgmma", "mma") and k * problem.b.dtypes[0].itemsize % 32:
         yield f"the {schedule.core} core takes 32 bytes of K at a time, which do not divide tile {schedule.tile}"
-    for side, x in enumerate(problem.sides(schedule.swap)):
-        if (
-            x.coarse
-            and coarse_layouts(problem, schedule, side)
-            and (x.coarse.shape[-1] > 1 or x.coarse.block < k)
-            and x.coarse.block % k
-            and (k % x.coarse.block or not x.codes)
-        ):
-            yield f"tile {schedule.tile} must divide the {x.coarse.block} values of K that share a scale"
+    for side, matrix in enumerate(problem.sides(schedule.swap)):
+        if matrix.coarse and coarse_layouts(problem, schedule, side):
+            block, alone = matrix.coarse.block, matrix.coarse.shape[-1] == 1
+            if not (block % k == 0 or (alone and block > k) or (matrix.codes and k % block == 0)):
+                yield f"tile {schedule.tile} must divide the {block} values of K that share a scale"
+    if schedule.split > 1 and not problem.is_divisible:
+        yield "K can be split only for the ordinary product, in one round"
     if problem.operator.rounds > 1 and schedule.pingpong:
         yield "pingpong cannot be used with an operator that has rounds"
     if schedule.core == "wgmma" and (schedule.loop != "specialised" or down % 4):

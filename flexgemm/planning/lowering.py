@@ -6,11 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
+import numpy as np
 
 from ..backends import Target
 from ..kernels.folding import Folding, fold
+from ..kernels.merging import Merging
 from ..kernels.multistage import multistage
-from ..kernels.order import Banded, Conditional, Panel, Rounds, Skipping
+from ..kernels.order import Banded, Conditional, Panel, Parts, Rounds, Skipping
 from ..kernels.packing import Packing, pack
 from ..kernels.register_routes import Inlined, Unpacked
 from ..kernels.routes_in import AsyncIn, Gathered, TmaIn
@@ -21,8 +23,8 @@ from ..kernels.specialised import specialised
 from ..kernels.stages import Factor, Recipe
 from ..kernels.stash import Stash
 from ..kernels.writer import Output
-from ..lang import Launch, Size, ceil_div, launch
-from ..lang.dtypes import FP8, u32
+from ..lang import Launch, Size, Tensor, ceil_div, launch, round_up
+from ..lang.dtypes import FP8, i32, u32
 from ..lang.formula import Formula
 from ..lang.fragment import STRIP
 from ..lang.graph import Graph
@@ -132,6 +134,7 @@ class _Lowering:
                 results,
                 partials=tuple(x for x, _ in partials),
                 stash=self._stash(problem, schedule, whole, results),
+                merging=self._merging(problem, schedule),
                 staged=staged(problem, schedule, results.width),
                 spare_registers=spare_registers(problem, schedule, results),
             )
@@ -140,11 +143,11 @@ class _Lowering:
             self.fold(folding, problem.condition)
 
     def _panels(self, feeds: Sequence[Feed], whole: Window, results: Output) -> None:
-        """For each panel, a launch that packs what it needs, and its main loop. The first also clears the alarm."""
+        """For each panel, a launch that packs what it needs and clears what must start at zero, and its main loop."""
         problem, schedule, panels = feeds[0].problem, feeds[0].schedule, self.room.panels(whole, feeds)
-        cleared = self.graph.formula(self.graph.symbol(False))
         for number, panel in enumerate(panels):
-            packings = [] if number or problem.alarm is None else [Packing.of(cleared, (problem.alarm,))]
+            zeroed = None if number else problem.alarm, results.merging and results.merging.arrivals
+            packings = [self._clearing(x) for x in zeroed if isinstance(x, Tensor)]
             routes = [x.routes(self.room.planes(x, panel, packings) if x.is_packed else None) for x in feeds]
             items, blocks = sum(job.items for job in packings), sum(job.blocks for job in packings)
             self.launch(pack, blocks, items, tuple(packings), problem.condition, self.target.has_tma)
@@ -152,6 +155,17 @@ class _Lowering:
                 words = _described(feeds, routes, results)
                 self.passes.append(Pass(problem, schedule, words, len(self.launches), len(panels)))
             self._main_loop(feeds[:2], panel, whole, sides(feeds, routes), results)
+
+    def _clearing(self, tensor: Tensor) -> Packing:
+        return Packing.of(self.graph.formula(self.graph.symbol(np.zeros((), tensor.dtype))), (tensor,))
+
+    def _merging(self, problem: Problem, schedule: Schedule) -> Merging | None:
+        if schedule.split == 1:
+            return None
+        tiles, warps, dtype = problem.tiles(schedule), schedule.team_warps, problem.types.accumulator
+        count, held = 16 // dtype.itemsize, problem.sums * math.prod(schedule.tile[:2]) // (warps * WARP)
+        words = self.graph.scratch(dtype, (tiles, warps, schedule.split, held // count, WARP, count))
+        return Merging(words, self.graph.scratch(i32, (1, round_up(tiles * warps, 4))), warps, Size(schedule.split))
 
     def _blocks(self, problem: Problem, schedule: Schedule, tiles: int) -> int:
         """A retry has few, so that they soon find that there is no work. So have rounds, for each needs a stash."""
@@ -164,7 +178,7 @@ class _Lowering:
             return None
         blocks = self._blocks(problem, schedule, Banded.over(whole.shape, problem.k, schedule).total)
         patches = math.prod(schedule.tile[:2]) // (schedule.team_warps * STRIP * results.width)
-        size, sums = STRIP * results.width // WARP * problem.types.factor.itemsize, problem.operator.accumulators
+        size, sums = STRIP * results.width // WARP * problem.types.factor.itemsize, problem.sums
         shape = Stash.shape(blocks, sums, rounds, patches, WARP * schedule.team_warps, size)
         return Stash(self.graph.scratch(u32, shape), problem.types.factor, rounds)
 
@@ -172,15 +186,17 @@ class _Lowering:
         self, feeds: Sequence[Feed], panel: Window, whole: Window, factors: Sequence[Factor], results: Output
     ) -> None:
         problem, schedule = feeds[0].problem, feeds[0].schedule
-        order: Any = Banded.over(panel.shape, problem.k, schedule)
-        tiles, rounds = order.total, problem.operator.rounds
+        parts, rounds, depth = schedule.split, problem.operator.rounds, schedule.tile[2]
+        order: Any = Banded.over((parts, *panel.shape)[parts == 1 :], problem.k, schedule)
+        tiles, length = order.total, Size(round_up(ceil_div(problem.k, parts), depth))
+        order = order if parts == 1 else Parts(order, Size(tiles // parts * schedule.cluster_blocks), length)
         if panel != whole:
             order = Panel(order, tuple(map(Size, panel.first)), (Size(whole.shape[-2]), Size(whole.shape[-1])))
         order = Skipping(order, tuple(feed.reach for feed in feeds)) if any(problem.k_ranges) else order
         order = order if rounds == 1 else Rounds(order, rounds)
         order = order if problem.condition is None else Conditional(order, problem.condition)
         # Whatever reaches the kernel by other ways is left out of its identity.
-        bare = attrs.evolve(schedule, band=1, pack=True)
+        bare = attrs.evolve(schedule, band=1, split=1, pack=True)
         recipe = Recipe(bare, problem.operator, problem.accumulator, problem.identity)
         function = specialised if schedule.loop == "specialised" else multistage
         self.launch(function, self._blocks(problem, schedule, tiles), tiles, recipe, order, *factors, results)

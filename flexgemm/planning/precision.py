@@ -15,8 +15,9 @@ from .factors import Factors, k_block, rows_by_k
 from .spec import Spec
 
 # The terms, and the least of M and N, from which splitting repays its launches and its passes over the operands.
-SPLIT_FROM = 2**25, 128
+SPLIT_FROM = 2**25, 96
 SCALED_SPLIT_FROM = 2**32, 512
+BATCHED_SPLIT_FROM = 160  # M N / (M + N), in a batch: that fills the GPU, and so speeds up multiply-add
 SPLIT_CAPABILITIES = 80, 90  # consumer GPUs' tensor cores never repay it
 # Seconds for a term in float64, and in int8. Only the H100's are measured; the rest are from data sheets.
 TERM_SECONDS = {80: (1e-13, 4e-15), 90: (3.4e-14, 1.4e-15), 100: (5e-14, 2e-15)}
@@ -25,7 +26,7 @@ OZAKI_OPERAND, OZAKI_RESULT, OZAKI_LAUNCHES = 1.1e-11, 6e-12, 4e-5  # seconds: f
 FEW = 2**20  # results, under which the vendor's library cuts K up, and so has shorter sums than one thread's
 # The K past which sums are taken in two levels. For 16-bit floats, the tensor cores' truncation would then show.
 LONG = {f32: 64, f64: 1024, tf32: 1024, **dict.fromkeys(HALVES, 2**17)}
-LONG_SPLIT = 8192  # the K past which `Split`'s second level is compensated
+LONG_SPLIT, LONG_DOUBLE = 2**13, 2**17  # the K past which the second level is compensated: `Split`'s, and float64's
 
 
 def with_method(spec: Spec, plain: Factors, capability: int, *, dense: bool) -> Factors:
@@ -86,8 +87,9 @@ def _splits(schedule: Schedule, pays: bool) -> bool:
 
 
 def _single(spec: Spec, factors: Factors, capability: int) -> Operator:
-    m, n, k = factors.sizes
-    terms = math.prod(factors.batch) * m * n * k * sum(map(len, factors.sums))
+    (m, n, k), count = factors.sizes, math.prod(factors.batch)
+    apart = count > 1 and m * n < BATCHED_SPLIT_FROM * (m + n)
+    terms = 0 if apart else count * m * n * k * sum(map(len, factors.sums))
     pays, scaling_pays = (
         terms >= least and min(m, n) >= size and k >= 64 and capability in SPLIT_CAPABILITIES
         for least, size in (SPLIT_FROM, SCALED_SPLIT_FROM)
@@ -118,8 +120,10 @@ def _is_complex_matrix(x: Symbol) -> bool:
 
 def _multiply_add(factors: Factors) -> Operator:
     """A part of a complex sum has twice the terms, and the vendor keeps them apart."""
-    long = LONG[f32 if len(factors.sums) > 1 else factors.types.factor]
-    return Promoted(compensated=True) if _has_few_results(factors) and factors.sizes[2] > long else Product()
+    k, dtype = factors.sizes[2], factors.types.factor
+    if not _has_few_results(factors) or k <= LONG[f32 if len(factors.sums) > 1 else dtype]:
+        return Product()
+    return Promoted(compensated=dtype == f32 or k > LONG_DOUBLE)
 
 
 def _has_few_results(factors: Factors) -> bool:

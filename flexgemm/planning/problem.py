@@ -8,7 +8,8 @@ import attrs
 
 from ..kernels.routes_in import Boxes
 from ..kernels.scattering import Combining
-from ..lang import Tensor, round_up
+from ..kernels.schedule import Schedule
+from ..lang import Tensor, ceil_div, round_up
 from ..lang.dtypes import BYTES, FP8, HALVES, DType, c128, f32, f64, i32, tf32
 from ..lang.formula import Formula
 from ..lang.monoids import Monoid
@@ -94,6 +95,7 @@ class Problem:
     operator: Operator
     identity: object  # see `Recipe`
     types: Types
+    sums: int  # arrays that the operator finishes with, in one round
     k_ranges: tuple[Formula | None, Formula | None]  # see `Reach`
     condition: Formula | None
     epilogue: Formula
@@ -144,6 +146,16 @@ class Problem:
         if (total == f32 and any(types <= family for family in families)) or (total == i32 and types <= set(BYTES)):
             return "wgmma", "mma"
         return ("dmma",) if total == f64 and types in ({f64}, {c128}) else ()
+
+    @property
+    def is_divisible(self) -> bool:
+        """Whether the sums over parts of K can simply be added."""
+        return self.operator.is_product and self.operator.rounds == 1 and not self.operator.extras
+
+    def tiles(self, schedule: Schedule) -> int:
+        """With those that only fill up a cluster."""
+        spans = zip(self.sides(schedule.swap), schedule.tile, schedule.cluster, strict=False)
+        return math.prod((*self.batch, *(ceil_div(x.shape[-2], size * count) * count for x, size, count in spans)))
 
     def sides(self, swap: bool) -> tuple[Matrix, Matrix]:
         """The operands that supply a tile's rows, and its columns."""

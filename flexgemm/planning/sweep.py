@@ -130,6 +130,7 @@ def sweep(factors: Factors, stores: list[Store]) -> Problem:
         operator=operator,
         identity=factors.identity,
         types=factors.types,
+        sums=len(factors.sums) * (1 if operator is factors.operator else len(columns)),
         k_ranges=(ranges[0], ranges[1]),
         condition=None if factors.condition is None else graph.formula(factors.condition),
         epilogue=graph.formula(*(term.rewritten(numbered) for term in terms)),
