@@ -2,13 +2,14 @@
 
 import argparse
 import itertools
-from statistics import geometric_mean
+import time
+from statistics import geometric_mean, median
 
 from tabulate import tabulate
 
 from .benchmarks.case import OURS, Case, fastest_peer
 from .benchmarks.cases import FAMILIES, cases
-from .benchmarks.measure import has_gpu, measure
+from .benchmarks.measure import empty_store, has_gpu, measure
 
 Result = tuple[Case, dict[str, float]]
 
@@ -35,19 +36,60 @@ def table(family: str, results: list[Result], *, every: bool = False) -> str:
     return tabulate(rows, headers, tablefmt="github", disable_numparse=True)
 
 
+def plot(results: list[Result], path: str) -> None:
+    """A bar for each case, and a line for the peer."""
+    from matplotlib import pyplot, rcParams
+
+    rcParams["svg.fonttype"] = "none"
+    figure, axes = pyplot.subplots(figsize=(8, 1 + 0.3 * len(results)), layout="constrained")
+    rates = [case.operations / times[OURS] / 1e12 for case, times in results]
+    bars = axes.barh(range(len(rates)), rates, tick_label=[case.group.partition(":")[0] for case, _ in results])
+    axes.bar_label(bars, fmt="%.3g", padding=3)
+    peer = median(case.operations / fastest_peer(times) / 1e12 for case, times in results[-3:])
+    axes.axvline(peer, color="black", linestyle=":", label=f"peer, {peer:.0f}")
+    axes.set(xlabel="TFLOP/s", xlim=(0, 1.15 * max(*rates, peer)))
+    axes.invert_yaxis()
+    axes.legend(loc="upper center")
+    figure.savefig(path, metadata={"Date": None})
+
+
+def tuned(case: Case, seconds: list[float]) -> Result:
+    """The time that tuning took joins `seconds`."""
+    tune, start = case.build().tune, time.perf_counter()
+    if tune is None:
+        raise SystemExit(f"--tuned is for the families of plain products, not {case.family}")
+    tune()
+    seconds.append(time.perf_counter() - start)
+    return case, measure(case)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m asv_bench", description=__doc__)
     parser.add_argument("families", nargs="*", metavar="FAMILY", help=f"any of {', '.join(FAMILIES)}; by default all")
     parser.add_argument("--seed", type=int, help="draw fresh shapes")
     parser.add_argument("--every", action="store_true", help="a row for each type and transpose")
+    parser.add_argument("--tuned", action="store_true", help="then tune each case, and time it again")
+    parser.add_argument("--plot", metavar="FILE", help="draw the last family")
     options = parser.parse_args()
     if unknown := set(options.families) - set(FAMILIES):
         parser.error(f"there is no family {unknown.pop()!r}; choose from {', '.join(FAMILIES)}")
     if not has_gpu():
         parser.exit(1, "the benchmarks need an NVIDIA GPU, and a PyTorch that can use it\n")
     for family in options.families or FAMILIES:
-        results = [(case, measure(case)) for case in cases([family], options.seed)]
-        print(table(family, results, every=options.every), end="\n\n", flush=True)
+        with empty_store():
+            results = [(case, measure(case)) for case in cases([family], options.seed)]
+            print(table(family, results, every=options.every), end="\n\n", flush=True)
+            if options.tuned:
+                seconds: list[float] = []
+                results = [tuned(case, seconds) for case, _ in results]
+                print(table(f"{family}, tuned", results, every=options.every))
+                print(
+                    f"Tuning a case took {median(seconds):.1f} s, and at most {max(seconds):.1f}.",
+                    end="\n\n",
+                    flush=True,
+                )
+    if options.plot:
+        plot(results, options.plot)
 
 
 if __name__ == "__main__":

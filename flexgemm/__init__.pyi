@@ -2,6 +2,7 @@ from . import epilogues as epilogues
 from . import lang as lang
 from . import layouts as layouts
 from . import operators as operators
+from . import rules as rules
 from . import testing as testing
 from . import transforms as transforms
 from .api import gemm as gemm

@@ -1,7 +1,7 @@
 """Plans: what a call would launch, laid open."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import attrs
@@ -12,6 +12,10 @@ from .kernels.schedule import Schedule
 from .lang import Launch
 from .operators import Operator
 from .planning.lowering import Lowered, Pass
+from .planning.problem import Problem
+from .planning.scheduling.choosing import predicted
+from .planning.scheduling.cost import roofline
+from .planning.scheduling.derivations import derivation
 
 
 @attrs.frozen
@@ -67,10 +71,10 @@ class Plan:
     plan runs its spec with its schedule.
     """
 
-    def __init__(self, run: Callable[..., Any], lowered: Lowered, target: Target) -> None:
+    def __init__(self, run: Callable[..., Any], lowered: Lowered) -> None:
         self._run, self._passes = run, lowered.passes
-        self.target, self.workspace_bytes = target, lowered.workspace_bytes
-        self.kernels = tuple(PlannedKernel(launch, target) for launch in lowered.launches)
+        self.target, self.workspace_bytes = lowered.target, lowered.workspace_bytes
+        self.kernels = tuple(PlannedKernel(launch, self.target) for launch in lowered.launches)
 
     def __call__(self, a: Any, b: Any, *operands: Any, out: Any = None, stream: Any = None) -> Any:
         return self._run(a, b, *operands, out=out, stream=stream)
@@ -88,6 +92,10 @@ class Plan:
     @property
     def schedule(self) -> Schedule:
         return self._first.schedule
+
+    @property
+    def problem(self) -> Problem:
+        return self._first.problem
 
     @property
     def operator(self) -> Operator:
@@ -108,25 +116,13 @@ class Plan:
         return self._main.resources
 
     def explain(self) -> str:
-        """The problem, schedule and routes of each pass over the product, and what each launch uses."""
+        """Each pass over the product, with its derivation, routes and predicted time; and what each launch uses."""
+        target = self.target
         lines = [
-            ("target", f"{self.target.arch}, {self.target.sms} SMs"),
+            ("target", f"{target.name}: {target.arch}, {target.sms} SMs"),
             ("workspace", f"{self.workspace_bytes:,} bytes"),
+            *(line for one in self._passes for line in _explained(one, target)),
         ]
-        for one in self._passes:
-            problem, (*batch, m, n) = one.problem, one.problem.shape
-            planes = " x ".join("+".join(map(str, matrix.dtypes)) for matrix in (problem.a, problem.b))
-            results = ", ".join(map(str, problem.epilogue.dtypes))
-            lines += [
-                ("problem", f"M = {m}, N = {n}, K = {problem.k}" + f", in a batch of {tuple(batch)}" * bool(batch)),
-                ("operator", f"{problem.operator}" + f", in {one.panels} panels" * (one.panels > 1)),
-                ("types", f"{planes}, summed in {problem.accumulator}, stored as {results}"),
-                (
-                    "schedule",
-                    ", ".join(f"{key}={value!r}" for key, value in attrs.asdict(one.schedule, recurse=False).items()),
-                ),
-                *((f"route of {name}", route) for name, route in one.routes.items()),
-            ]
         for kernel in self.kernels:
             used = kernel.resources
             memory = f"{used.shared_bytes:,} bytes of shared memory, {used.spilled_bytes} bytes spilled"
@@ -134,3 +130,38 @@ class Plan:
                 (kernel.name, f"{used.blocks} blocks of {used.threads} threads, {used.registers} registers, {memory}")
             )
         return "\n".join(f"{key:<13}{value}" for key, value in lines)
+
+
+def _explained(one: Pass, target: Target) -> Iterator[tuple[str, str]]:
+    problem, (*batch, m, n) = one.problem, one.problem.shape
+    planes = " x ".join("+".join(map(str, matrix.dtypes)) for matrix in (problem.a, problem.b))
+    yield (
+        "retry" if problem.is_retry else "problem",
+        f"M = {m}, N = {n}, K = {problem.k}" + f", in a batch of {tuple(batch)}" * bool(batch),
+    )
+    yield "operator", f"{problem.operator}" + f", in {one.panels} panels" * (one.panels > 1)
+    yield (
+        "types",
+        f"{planes}, summed in {problem.accumulator}, stored as {', '.join(map(str, problem.epilogue.dtypes))}",
+    )
+    yield "schedule", ", ".join(f"{key}={value!r}" for key, value in one.schedule.given.items())
+    yield "derivation", "NAIVE"
+    yield from (("", f"-> {rule}") for rule, _ in derivation(one.schedule))
+    yield from ((f"route of {name}", route) for name, route in one.routes.items())
+    time, (arithmetic, traffic) = predicted(problem, target, one.schedule), roofline(problem, target)
+    bounds = f"{arithmetic:.1f} us of arithmetic, {traffic:.1f} us of traffic"
+    yield "predicted", f"{time:.1f} us, at {max(arithmetic, traffic) / time:.0%} of the roofline ({bounds})"
+
+
+@attrs.frozen
+class Trial:
+    schedule: Schedule
+    microseconds: float  # for the whole call
+
+
+@attrs.frozen
+class Tuned:
+    """What a search found. For each pass over the product, `trials` begins with the schedule that it had before."""
+
+    plan: Plan
+    trials: list[list[Trial]]

@@ -103,6 +103,13 @@ def reference(arguments: Arguments) -> Any:
     return tuple(finished) if isinstance(result, tuple) or extras else finished[0]
 
 
+def leaves(result: Any) -> list[np.ndarray]:
+    """The arrays that make up a result on the host."""
+    arrays: list[np.ndarray] = []
+    map_arguments(lambda x, role, name: arrays.append(np.asarray(x)), result, Role.ARRAY, "")
+    return arrays
+
+
 def _finished(value: Any, dtype: DType | None) -> Any:
     value = pairs.each(np.array, value)
     value = value if dtype is None else value.astype(_precise(dtype))

@@ -1,6 +1,7 @@
 """The kernel spec."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import attrs
@@ -9,7 +10,9 @@ from .backends import TARGETS, device_for_host_arrays
 from .backends.emulator import EMULATOR
 from .calling.arguments import Arguments
 from .calling.dispatch import call
-from .plan import Plan
+from .plan import Plan, Tuned
+from .planning.scheduling.derivations import refusal
+from .planning.scheduling.rules import Rule
 from .planning.spec import Spec
 from .reference import reference
 
@@ -43,16 +46,52 @@ class Gemm(Spec):
         """The same result in plain NumPy, on the host. Floats are computed in float64, and are not rounded."""
         return reference(Arguments.of(a, b, operands, self._fields, None))
 
-    def plan(self, a: Any, b: Any, *operands: Any, out: Any = None, arch: str | None = None) -> Plan:
-        """What a call with these arguments would launch: on their device, or on a GPU of `arch`, such as "sm_80"."""
+    def plan(
+        self, a: Any, b: Any, *operands: Any, out: Any = None, arch: str | None = None, rules: Iterable[Rule] = ()
+    ) -> Plan:
+        """What a call with these arguments would launch: on their device, or on `arch`, such as "sm_80" or "L4".
+
+        `rules` rewrite its schedule, one after another. Each step must be legal.
+        """
         if arch is not None and arch not in TARGETS:
             raise ValueError(f"arch is {arch!r}; it must be one of {', '.join(TARGETS)}")
-        arguments = Arguments.of(a, b, operands, self._fields, out).checked()
-        arguments = arguments.map_arrays(lambda found: found.framework.resolved(found.array))
+        arguments = Arguments.of(a, b, operands, self._fields, out).checked().resolved()
         if (device := arguments.home().device) is None:
             device = EMULATOR if arch else device_for_host_arrays()
             arguments = arguments.outlined(device)
-        target = TARGETS[arch] if arch else device.target
-        _, lowered = arguments.planned(target)
+        _, lowered = arguments.planned(TARGETS[arch] if arch else device.target)
         pinned = attrs.evolve(self, schedule=lowered.passes[0].schedule) if len(lowered.passes) == 1 else self
-        return Plan(pinned, lowered, target)
+        plan = Plan(pinned, lowered)
+        for rule in _checked(rules):
+            plan = attrs.evolve(self, schedule=rule.apply(plan.schedule)).plan(a, b, *operands, out=out, arch=arch)
+            if objection := refusal(plan.schedule, plan.problem, plan.target, rule):
+                raise ValueError(f"schedule cannot be used: {objection}")
+        return plan
+
+    def tune(
+        self, a: Any, b: Any, *operands: Any, out: Any = None, budget: float = 15, rules: Iterable[Rule] = ()
+    ) -> Tuned:
+        """Time schedules for these arguments, for up to about `budget` seconds, and store the fastest for later.
+
+        It works on copies, and writes to none of the arrays. `rules` are tried beside the stock ones.
+        """
+        from rich.console import Console  # these are slow to import
+        from rich.progress import Progress
+
+        from .tuning.search import tune
+
+        if not isinstance(budget, int | float) or not budget > 0:
+            raise ValueError(f"budget must be a positive number of seconds, not {budget!r:.60}")
+        arguments, console = Arguments.of(a, b, operands, self._fields, out).checked().resolved(), Console(stderr=True)
+        arguments = arguments.uploaded(device_for_host_arrays()) if arguments.home().device is None else arguments
+        with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+            task = bar.add_task("Tuning", total=1)
+            trials = tune(arguments, budget, _checked(rules), lambda share: bar.update(task, completed=share))
+        return Tuned(self.plan(a, b, *operands, out=out), trials)
+
+
+def _checked(rules: Iterable[Rule]) -> list[Rule]:
+    listed = list(rules) if isinstance(rules, Iterable) else None
+    if listed is None or not all(isinstance(rule, Rule) for rule in listed):
+        raise TypeError(f"rules must be a list of instances of fg.rules.Rule, not {rules!r:.60}")
+    return listed

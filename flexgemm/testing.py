@@ -8,12 +8,12 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .component import Role, map_arguments
 from .epilogues import Epilogue
 from .kernels.schedule import Schedule
 from .lang import round_up
 from .lang.dtypes import FLOATS, PARTS
 from .operators import Operator
+from .reference import leaves
 from .spec import Gemm
 from .transforms import Transform
 
@@ -59,9 +59,7 @@ def _fields(case: Any, *sizes: Any) -> dict[str, Any]:
 
 def _arrays(result: Any) -> list[Any]:
     """The real arrays that make up a call's result."""
-    arrays: list[np.ndarray] = []
-    map_arguments(lambda x, role, name: arrays.append(np.asarray(x)), result, Role.ARRAY, "")
-    return [x[..., None].view(PARTS[x.dtype]) if x.dtype in PARTS else x for x in arrays]
+    return [x[..., None].view(PARTS[x.dtype]) if x.dtype in PARTS else x for x in leaves(result)]
 
 
 def _compare(result: np.ndarray, expected: np.ndarray, where: str) -> None:

@@ -20,7 +20,7 @@ def folder(tmp_path, monkeypatch):
 def test_demo_says_where_it_ran():
     result = flexgemm("demo")
     assert result.exit_code == 0
-    assert device_for_host_arrays().name in result.output and "matches NumPy" in result.output
+    assert device_for_host_arrays().target.name in result.output and "matches NumPy" in result.output
 
 
 def test_info():

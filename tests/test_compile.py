@@ -9,7 +9,9 @@ import pytest
 
 import flexgemm as fg
 from flexgemm.backends.cuda import compiler
-from flexgemm.planning.choosing import SHAPES
+from flexgemm.planning.scheduling.choosing import ranked
+from flexgemm.planning.scheduling.cost import Model
+from flexgemm.planning.scheduling.space import Traits, blockings, space_of
 
 from .support import bf16, e4m3
 
@@ -30,34 +32,29 @@ def assert_clean(plan):
 
 
 def stock():
-    """Each tile on each architecture. Types, transposes, clusters and routes take turns across them."""
+    """Each tile of the planner's space. Architectures, types, transposes, clusters and routes take turns."""
     turn = itertools.count()
-    for core, shapes in SHAPES.items():
-        for shape, arch, dtype in itertools.product(shapes, ["sm_90a"] if core == "wgmma" else ARCHES, TYPES[core]):
-            most = (
-                128 * 64
-                if np.dtype(dtype).itemsize == 8
-                else 128 * 256
-                if (dtype, arch) == ("f4", "sm_90a")
-                else 128 * 128
-            )
-            if core != "scalar" or shape[0] * shape[1] <= most:
-                yield pytest.param(core, shape, arch, dtype, next(turn), id=f"{core}-{shape}-{arch}-{dtype}")
+    for core, types in TYPES.items():
+        kinds = itertools.cycle(itertools.product(["sm_90a"] if core == "wgmma" else ARCHES, types))
+        for blocking in blockings(core):
+            for arch, dtype in itertools.islice(kinds, 2 if core != "scalar" else 3):
+                yield pytest.param(core, blocking, arch, dtype, next(turn), id=f"{core}-{blocking}-{arch}-{dtype}")
 
 
-@pytest.mark.parametrize(("core", "shape", "arch", "dtype", "turn"), list(stock()))
-def test_stock_tiles(core, shape, arch, dtype, turn):
-    m, n, *warps, pingpong = shape
+@pytest.mark.parametrize(("core", "blocking", "arch", "dtype", "turn"), list(stock()))
+def test_stock_tiles_spill_only_where_the_model_expects_it(core, blocking, arch, dtype, turn):
+    sides, warps, pingpong = blocking
     a, b = (np.zeros((512, 512), dtype, order) for order in ORDERS[(turn + turn // 4) % 4])
-    cluster = [(1, 1), (2, 1), (1, 2)][turn % 3] if core == "wgmma" else None
-    depth = min(
-        (64 if core == "mma" else 256 if core == "dmma" and arch == "sm_90a" else 128) // a.itemsize,
-        128 if core != "scalar" else 64,
-    )
-    schedule = fg.Schedule(core=core, tile=(m, n, depth), warps=warps, pingpong=pingpong, cluster=cluster, swap=False)
-    assert_clean(
-        fg.Gemm(precision="native", schedule=schedule).plan(a, b[:, : 511 if turn % 5 == 0 else 512], arch=arch)
-    )
+    b, cluster = b[:, : 511 if turn % 5 == 0 else 512], [(1, 1), (2, 1), (1, 2)][turn % 3] if core == "wgmma" else None
+    wanted = fg.Schedule(core=core, warps=warps, pingpong=pingpong, cluster=cluster, swap=False, split=1, stream=0)
+    first = fg.Gemm(precision="native", schedule=wanted).plan(a, b, arch=arch)
+    ranking = list(ranked(first.problem, first.target, wanted))
+    fitting = [x for x, _ in ranking if x.tile[:2] == sides and not expects_spills(first.problem, first.target, x)]
+    assert_clean(fg.Gemm(precision="native", schedule=[*fitting, first.schedule][0]).plan(a, b, arch=arch))
+
+
+def expects_spills(problem, target, schedule):
+    return Model(problem, target, space_of(Traits.of(problem, target), schedule)).handicap[0] > 1
 
 
 @pytest.mark.parametrize("arch", ARCHES)

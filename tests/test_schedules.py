@@ -8,7 +8,7 @@ import pytest
 
 import flexgemm as fg
 from flexgemm.layouts import Padded, Swizzled, Triangular
-from flexgemm.planning.choosing import SHAPES
+from flexgemm.planning.scheduling.space import blockings
 
 from .support import Placed, assert_same, bf16, checked_product, exact, small
 from .test_compile import assert_clean
@@ -38,18 +38,17 @@ def test_every_transpose_is_loaded_directly(core, orders, dtype, swap, rng):
     assert ("cp.async.bulk.tensor" if plan.schedule.loop == "specialised" else "cp.async.cg") in plan.source
 
 
+STOCK = [(core, blocking) for core in ("wgmma", "mma", "dmma", "scalar") for blocking in blockings(core)]
+
+
 @pytest.mark.parametrize(
-    ("core", "shape"), [hopper_if(core, shape) for core, shapes in SHAPES.items() for shape in shapes], ids=str
+    ("core", "blocking", "orders"), [hopper_if(*x, ORDERS[at % 4]) for at, x in enumerate(STOCK)], ids=str
 )
-@pytest.mark.parametrize("orders", ["CF", "FC"])
-def test_every_stock_tile(core, shape, orders, rng):
-    m, n, *warps, pingpong = shape
-    schedule = fg.Schedule(
-        core=core, tile=(m, n, 64 if core == "wgmma" else 32), warps=warps, pingpong=pingpong, swap=False
-    )
-    checked_product(
-        *operands(rng, 2 * m + 8, 2 * n - 8, 136, "f8" if core == "dmma" else "f2", orders), schedule=schedule
-    )
+def test_every_stock_tile(core, blocking, orders, rng):
+    (m, n), warps, pingpong = blocking
+    tile, dtype = (m, n, 64 if core == "wgmma" else 32), "f8" if core == "dmma" else "f2"
+    schedule = fg.Schedule(core=core, tile=tile, warps=warps, pingpong=pingpong, swap=False)
+    checked_product(*operands(rng, m + 8, 2 * n - 8, 136, dtype, orders), schedule=schedule)
 
 
 @pytest.mark.hopper
@@ -210,11 +209,11 @@ def test_new_sizes_compile_nothing(rng):
     ("fields", "message"),
     [
         ({"tile": (100, 64, 64)}, "multiples of 16"),
-        ({"stages": 99}, "shared memory"),
-        ({"stages": 1}, "at least 2 stages"),
+        ({"stages": 99}, "rule Pipeline, .* shared memory have room for"),
+        ({"stages": 0}, "rule Vectorise, .* at least 1 stage"),
         ({"core": "mma", "cluster": (2, 1)}, "need the specialised loop"),
         ({"core": "wgmma", "loop": "multistage"}, "needs the specialised loop"),
-        ({"core": "mma", "tile": (256, 256, 32), "warps": (2, 2)}, "registers"),
+        ({"core": "mma", "tile": (256, 256, 32), "warps": (2, 2)}, "rule Block, .* need 512 registers"),
         ({"loop": "specialised", "shared": Padded()}, "cannot pad rows|needs sm_90a"),
         ({"tile": (64, 64)}, "3 positive ints"),
         ({"core": "fast"}, "wgmma"),

@@ -15,6 +15,7 @@ class Trial:
     contenders: dict[str, Callable[[], Any]]
     error: Callable[[Any], float]  # of a contender's result, as a multiple of what its rounding explains
     peer_error: Callable[[Any], float] | None = None  # if the peers compute something else
+    tune: Callable[[], Any] | None = None
 
 
 @attrs.frozen

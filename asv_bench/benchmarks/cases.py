@@ -5,13 +5,12 @@ import math
 import random
 from collections.abc import Iterator
 
-from .case import OURS, Case, Trial
+from .case import Case
 from .components import pairs, semirings, structured
-from .data import operands, product_error
 from .fusion import fused, paper
 from .number_types import dgemm, double, fp8, int8, single, weights
-
-TRANSPOSES = ("NN", "NT", "TN", "TT")  # of row-major A and B; a linear layer is NT
+from .products import TRANSPOSES, product
+from .schedules import ampere, decode, deep, derivation, mixed, thin
 
 # (N, K) of each projection, with the query, key and value fused, and the gate and up likewise.
 LLAMA = {
@@ -24,24 +23,6 @@ LLAMA = {
     "70B gate+up": (57344, 8192),
     "70B down": (8192, 28672),
 }
-
-
-def product(
-    family: str, label: str, m: int, n: int, k: int, dtype: str, transposes: str, clock: str = "device"
-) -> Case:
-    def build() -> Trial:
-        import torch
-
-        import flexgemm as fg
-
-        a, b = operands(m, n, k, dtype, transposes)
-        return Trial({OURS: lambda: fg.matmul(a, b), "cuBLAS": lambda: torch.matmul(a, b)}, product_error(a, b))
-
-    size = int(dtype.lstrip("bf")) // 8
-    group = f"{label} {m} x {n} x {k}".strip()
-    return Case(
-        family, group, f"{dtype} {transposes}", build, 2 * m * n * k, size * (m * k + k * n + m * n), clock=clock
-    )
 
 
 def _halves(family: str, label: str, m: int, n: int, k: int) -> Iterator[Case]:
@@ -69,21 +50,6 @@ def odd(draw: random.Random | None) -> Iterator[Case]:
         yield from _halves("odd", "", *sizes)
 
 
-def mixed(draw: random.Random | None) -> Iterator[Case]:
-    """Aligned shapes of every proportion."""
-    draw = draw or random.Random(0)
-    for _ in range(30):
-        sizes = (8 * round(2 ** draw.uniform(3, 11)) for _ in "mnk")
-        yield product("mixed", "", *sizes, "bf16", draw.choice(TRANSPOSES))
-
-
-def deep(draw: random.Random | None) -> Iterator[Case]:
-    """A long K and a small result, which fill the GPU only if K is split."""
-    shapes = [(64, 64, 4096), (128, 128, 65536), (256, 1024, 8192), (512, 512, 16384)]
-    for dtype, shape in itertools.product(("bf16", "f32", "f64"), shapes):
-        yield product("deep", dtype, *(8 * draw.randrange(n // 12, n // 6) if draw else n for n in shape), dtype, "NN")
-
-
 def host(draw: random.Random | None) -> Iterator[Case]:
     """The time that a warm call takes to return, with the GPU keeping up."""
     n = 8 * draw.randrange(8, 64) if draw else 256
@@ -91,10 +57,11 @@ def host(draw: random.Random | None) -> Iterator[Case]:
     yield product("host", "two launches", n + 1, n + 1, 1025, "bf16", "NN", clock="host")
 
 
+SCHEDULES = mixed, decode, thin, deep, ampere, derivation
 NUMBERS = single, double, dgemm, int8, fp8, weights
 FAMILIES = {
     family.__name__: family
-    for family in (squares, llama, odd, mixed, deep, fused, paper, structured, pairs, semirings, *NUMBERS, host)
+    for family in (squares, llama, odd, *SCHEDULES, fused, paper, structured, pairs, semirings, *NUMBERS, host)
 }
 
 

@@ -1,11 +1,15 @@
 """The method: the same data for all, every result checked, contenders interleaved, and medians."""
 
+import contextlib
 import functools
 import math
 import statistics
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from .case import OURS, Case
 
@@ -25,6 +29,17 @@ def has_gpu() -> bool:
     except ImportError:
         return False
     return bool(torch.cuda.is_available())
+
+
+@contextlib.contextmanager
+def empty_store() -> Iterator[None]:
+    """So that what the user has tuned is neither timed nor changed."""
+    from flexgemm.calling.dispatch import forget_calls
+    from flexgemm.planning.scheduling import store
+
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(store, "cache_folder", lambda: Path(folder)):
+        forget_calls()
+        yield
 
 
 @functools.cache

@@ -58,39 +58,19 @@ STEPS: dict[str, dict[str, Any]] = {
     "small blocks": {"core": "scalar", "loop": "multistage", "tile": (32, 32, 16), "warps": (2, 2), "stages": 2},
     "blocking": {"tile": (128, 64, 16), "warps": (4, 2)},
     "tensor cores": {"core": "dmma", "tile": (128, 128, 16)},
-    "128-bit copies": {},
+    "128-bit copies": {"vector": 16},
     "a warp that loads, 4 stages ahead": {"loop": "specialised", "stages": 4},
     "deeper stages": {"tile": (128, 128, 32), "stages": 3},
 }
 
 
-def _step(n: int, schedule: dict[str, Any], aligned: bool) -> Trial:
-    import flexgemm as fg
-
-    a, b = operands(n, n, n, "f64", "NN")
-    left, right = (x if aligned else x.new_empty(n, n + 1)[:, :n].copy_(x) for x in (a, b))
-    spec = fg.Gemm(schedule=fg.Schedule(**schedule))
-    return Trial({OURS: lambda: spec(left, right), "cuBLAS": lambda: a @ b}, product_error(a, b))
-
-
 def dgemm(draw: random.Random | None) -> Iterator[Case]:
-    """What each step buys. Before the 128-bit copies, flexgemm's rows have an odd pitch, which allows only 64."""
-    n, schedule, aligned = (
-        128 * draw.randrange(17, 32) if draw else 2048,
-        {"swap": False, "cluster": (1, 1), "split": 1},
-        False,
-    )
+    """What each step buys."""
+    n = 128 * draw.randrange(17, 32) if draw else 2048
+    schedule = {"swap": False, "cluster": (1, 1), "split": 1, "stream": 0, "vector": 8}
     for name, change in STEPS.items():
-        schedule, aligned = schedule | change, aligned or not change
-        yield Case(
-            "dgemm",
-            f"{name} {n} x {n} x {n}",
-            "NN",
-            functools.partial(_step, n, schedule, aligned),
-            2 * n**3,
-            24 * n**2,
-            cold=False,
-        )
+        build = functools.partial(_floats, "f64", n, "NN", "highest", schedule := schedule | change)
+        yield Case("dgemm", f"{name} {n} x {n} x {n}", "NN", build, 2 * n**3, 24 * n**2, cold=False)
 
 
 def _integers(n: int) -> Trial:

@@ -7,7 +7,7 @@ import math
 
 from .case import OURS, fastest_peer
 from .cases import cases
-from .measure import has_gpu, measure
+from .measure import empty_store, has_gpu, measure
 
 Times = dict[str, dict[str, float]]  # by case, then by contender; empty where there is no GPU
 
@@ -23,7 +23,8 @@ class _Family:
         cls.setup_cache.timeout = cls.timeout
 
     def measured(self) -> Times:
-        return {name: measure(case) for name, case in self.cases.items()} if has_gpu() else {}
+        with empty_store():
+            return {name: measure(case) for name, case in self.cases.items()} if has_gpu() else {}
 
     def track_flexgemm(self, times: Times, case: str) -> float:
         return times[case][OURS] if times else math.nan
@@ -83,6 +84,26 @@ class Weights(_Family):
 
 
 class Deep(_Family):
+    def setup_cache(self) -> Times:
+        return self.measured()
+
+
+class Decode(_Family):
+    def setup_cache(self) -> Times:
+        return self.measured()
+
+
+class Thin(_Family):
+    def setup_cache(self) -> Times:
+        return self.measured()
+
+
+class Ampere(_Family):
+    def setup_cache(self) -> Times:
+        return self.measured()
+
+
+class Derivation(_Family):
     def setup_cache(self) -> Times:
         return self.measured()
 

@@ -7,9 +7,10 @@ import warnings
 from . import emulator
 from .cuda import driver
 from .cuda.gpu import gpu
-from .device import TARGETS, Device, Program, Target
+from .device import Device, Program
+from .targets import TARGETS, Rates, Target
 
-__all__ = ["TARGETS", "Device", "Program", "Target", "device_for_host_arrays"]
+__all__ = ["TARGETS", "Device", "Program", "Rates", "Target", "device_for_host_arrays"]
 
 
 def device_for_host_arrays() -> Device:

@@ -21,6 +21,7 @@ from ..lang.dtypes import f64
 from ..lang.tensor import Conjugated
 from ..planning.lowering import Lowered, lower
 from ..planning.posing import Posed, pose
+from ..planning.scheduling.store import Findings, stored
 from ..planning.spec import Spec
 from .fingerprint import Volatile, fingerprint
 from .keys import READERS, scalar_type
@@ -39,6 +40,11 @@ class Found:
     @property
     def device(self) -> Device | None:
         return self.framework.device(self.array)
+
+    def tensor(self, slot: int) -> Tensor:
+        """As planning sees it, once it is on a device."""
+        kind = Conjugated if self.framework.is_conjugated(self.array) else Tensor
+        return kind.of(Slot(slot, residue=self.framework.pointer(self.array) % 16), *self.framework.info(self.array))
 
     def on_stream(self, handle: int | None) -> contextlib.AbstractContextManager[Any]:
         framework = MIRRORS if self.device is None else self.framework
@@ -121,6 +127,13 @@ class Arguments:
                 )
         return first
 
+    def resolved(self) -> "Arguments":
+        return self.map_arrays(lambda found: found.framework.resolved(found.array))
+
+    def uploaded(self, device: Device) -> "Arguments":
+        """With mirrors of its host arrays."""
+        return self.map_arrays(lambda found: Mirror.of(found.framework.to_numpy(found.array), device, {}))
+
     def outlined(self, device: Device) -> "Arguments":
         """Host arrays as they would be on `device`."""
         return self.map_arrays(lambda found: Mirror.outline(found.framework.to_numpy(found.array), device))
@@ -131,17 +144,26 @@ class Arguments:
         return words
 
     def planned(
-        self, target: Target, available: float = math.inf, check: Callable[[int], None] = lambda operations: None
+        self,
+        target: Target,
+        available: float = math.inf,
+        check: Callable[[int], None] = lambda operations: None,
+        findings: Findings | None = None,
     ) -> tuple[Posed, Lowered]:
-        """Within the spec's bound on the workspace, and the bytes `available`: whole, in panels, or with no packing."""
+        """Within the spec's bound on the workspace, and the bytes `available`: whole, in panels, or with no packing.
+
+        `findings` stand in for those that are stored.
+        """
+        findings = findings or stored(target)
+        target = findings.calibrated(target)
         (posed, wanted), asked = self.posed(target), self.values.get("workspace")
         check(posed.job.operations)
         bound = int(min(target.memory_bytes // 4 if asked is None else asked, available))
-        lowered = lower(posed.job, target, wanted, bound)
+        lowered = lower(posed.job, target, wanted, bound, findings)
         if lowered.workspace_bytes > bound and wanted.pack is None:
             frugal = Arguments(self.values | {"schedule": attrs.evolve(wanted, pack=False)})
             with contextlib.suppress(ValueError):  # the rest of the schedule may not allow it
-                return frugal.planned(target, available, check)
+                return frugal.planned(target, available, check, findings)
         if asked is not None and lowered.workspace_bytes > asked:
             raise ValueError(
                 f"workspace is {asked:,} bytes, which is too few for this product even in panels; "
@@ -156,8 +178,7 @@ class Arguments:
         def replace(x: Any, role: Role, name: str) -> Any:
             slot, dtype = next(slots), scalar_type(x) or f64
             if framework := framework_of(type(x)):
-                kind = Conjugated if framework.is_conjugated(x) else Tensor
-                return kind.of(Slot(slot, residue=framework.pointer(x) % 16), *framework.info(x))
+                return Found(x, name, framework).tensor(slot)
             return Long(x) if role is Role.SIZE and dtype.kind == "i" else Slot(slot, dtype)
 
         a, b, operands, fields, out = self.map(replace).parts()
@@ -166,7 +187,7 @@ class Arguments:
             identity = fingerprint(spec.operator)
         except Volatile:
             identity = object()
-        return pose(spec, a, b, operands, out, identity, next(slots), target.capability), spec.schedule
+        return pose(spec, a, b, operands, out, identity, next(slots), target), spec.schedule
 
 
 def _place(found: Found) -> str:

@@ -40,16 +40,21 @@ def call(a: Any, b: Any, operands: tuple[Any, ...], fields: dict[str, Any], out:
             prepared, key, (available,) = None, None, failure.args
 
 
+def forget_calls() -> None:
+    """So that each is planned again."""
+    _calls.clear()
+
+
 def _cold_call(given: Arguments, stream: Any, key: Any, available: float) -> Any:
     arguments = given.checked()
     home = arguments.home()
     handle = None if stream is None else stream_handle(stream)
     with home.on_stream(handle):
-        arguments = arguments.map_arrays(lambda found: found.framework.resolved(found.array))
+        arguments = arguments.resolved()
         prepared = (HostCall if home.device is None else DeviceCall)(arguments, home, available)
         if key is not None and not _is_unready(key):
             if len(_calls) >= MAX_CALLS:
-                _calls.clear()
+                forget_calls()
             _calls[key] = prepared
         return prepared.run(arguments.words(), given.values["out"])
 

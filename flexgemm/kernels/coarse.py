@@ -7,7 +7,7 @@ import attrs
 
 from ..lang import Tile, TileLayout, Value, arange
 from ..lang.fragment import Placement
-from .routes_in import RouteIn, TmaIn
+from .routes_in import Gathered, RouteIn, TmaIn
 
 
 @attrs.frozen
@@ -26,6 +26,10 @@ class Through:
 
     def load(self, tile: Tile, problem: tuple[Any, ...], row: Any, k: Any, *means: Any) -> None:
         self.route.load(tile, problem, row, k // self.run, *means)
+
+    def unstaged(self, problem: tuple[Any, ...], row: Any, k: Any) -> Tile:
+        assert isinstance(self.route, Gathered)
+        return self.route.unstaged(problem, row, k // self.run)
 
     @property
     def run(self) -> int:

@@ -1,5 +1,8 @@
 """The multistage main loop (sm_80 and later): every thread loads a few stages ahead, and every thread multiplies."""
 
+from collections.abc import Iterator
+from typing import Any
+
 import numpy as np
 
 from .. import lang
@@ -22,24 +25,38 @@ def multistage(recipe: Recipe, order: TileOrder, a: Factor, b: Factor, d: Output
         lang.start_early()
     core = stages.core(warp, d.hopper)
 
-    def fetch(slot: Value, work: Work, k: Value) -> None:
+    def fetch(slot: Any, work: Work, k: Value) -> None:
         with when(k < work.k_range[1]):
             stages.load(slot, work, k, block)
         async_copies.commit()  # even an empty group, so that counting groups counts stages
 
-    for work in order.works():
-        for ahead in loop(0, slots - 1, name="ahead"):
-            fetch(ahead, work, work.k_range[0] + ahead * depth)
-        operands = writer.read_ahead(work, core.placement)
-        state = operator.start(core)
+    def pipelined(work: Work) -> Iterator[tuple[Any, Value]]:
         slot, vacant = variable(0, name="slot"), variable(slots - 1, name="vacant")
         for k in work.steps(depth):
             async_copies.wait(pending=slots - 2)
             sync_block()  # all of this stage has come, and everyone has finished with the last one
             fetch(vacant, work, k + (slots - 1) * depth)
-            operator.step(state, stages.stage(slot, work, k))
+            yield slot, k
             vacant[...] = slot
             slot[...] = np.where(slot == slots - 1, 0, slot + 1)
+
+    def stepwise(work: Work) -> Iterator[tuple[Any, Value]]:
+        """With one stage, or with none, which the first steps of a derivation have."""
+        for k in work.steps(depth):
+            if slots:
+                sync_block()
+                fetch(0, work, k)
+                async_copies.wait()
+                sync_block()
+            yield 0, k
+
+    for work in order.works():
+        for ahead in loop(0, slots - 1, name="ahead") if slots > 1 else ():
+            fetch(ahead, work, work.k_range[0] + ahead * depth)
+        operands = writer.begin(warp, work, core.placement)
+        state = operator.start(core)
+        for slot, k in (pipelined if slots > 1 else stepwise)(work):
+            operator.step(state, stages.stage(slot, work, k))
         writer.write(warp, work, core.placement, operator.finish(state), operands)
         sync_block()  # before the next tile's loads
     writer.close()

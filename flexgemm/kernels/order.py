@@ -1,5 +1,6 @@
 """Tile orders: which tiles a block computes, and in what order."""
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any, Protocol
@@ -13,6 +14,19 @@ from ..lang.formula import Formula
 from .group import unravel
 from .schedule import Schedule
 
+MAX_SQUARE = 16  # the side of a square in Z-order
+
+
+@attrs.frozen(eq=False)
+class Share:
+    """Which part of a tile's K a block has, where that is shared."""
+
+    tile: Any  # its number
+    slot: Any  # where the first part is kept; the others follow
+    part: Any
+    parts: Any
+    is_late: Any  # the block has come to it from another tile, and so has its first part
+
 
 @attrs.frozen(eq=False)
 class Work:
@@ -22,9 +36,8 @@ class Work:
     origin: tuple[Any, Any]  # the tile's first row and column. In a cluster, a tile may lie wholly outside the result
     extents: tuple[Any, Any]  # the rows and columns of the product
     k_range: tuple[Any, Any]  # it may be empty; unless it ends at K, its length is a multiple of the tile's
-    number: Any  # of the tile, among all that the order has
     round: Any = None  # see `Operator.rounds`
-    share: Any = None  # if K is split: the tile's number within a part, and which part this is
+    share: Any = None  # a `Share`, if the order shares K
 
     @property
     def operands(self) -> tuple[Any, ...]:
@@ -54,15 +67,16 @@ def band_axis(schedule: Schedule) -> int:
 class Banded:
     """Clusters take turns on a path that snakes through bands, so that the tiles in flight share their operands.
 
-    0 2 4 6
-    1 3 5 7     bands of two, on axis 0
-    e c a 8
-    f d b 9
+    0 2 4 6                                 0 2 8 a
+    1 3 5 7     bands of two, on axis 0     1 3 9 b     in Z-order, a band's whole squares are quartered,
+    e c a 8                                 4 6 c e     again and again
+    f d b 9                                 5 7 d f
     """
 
     tile: tuple[int, int]
     cluster: tuple[int, int]
     axis: int
+    zorder: bool
     batch: tuple[Any, ...]
     m: Any
     n: Any
@@ -78,44 +92,36 @@ class Banded:
         tile, cluster, axis = schedule.tile[:2], schedule.cluster, band_axis(schedule)
         counts = ceil_div(m, tile[0] * cluster[0]), ceil_div(n, tile[1] * cluster[1])
         band = min(counts[axis], ceil_div(schedule.band, cluster[axis]))
+        band = 1 << min(band, MAX_SQUARE).bit_length() - 1 if schedule.zorder else band
         sizes = m, n, k, counts[axis], counts[1 - axis], band, math.prod((*batch, *counts))
-        return cls(tile, cluster, axis, tuple(map(Size, batch)), *map(Size, sizes))
+        return cls(tile, cluster, axis, schedule.zorder, tuple(map(Size, batch)), *map(Size, sizes))
+
+    @property
+    def blocks(self) -> int:
+        return self.cluster[0] * self.cluster[1]
 
     def works(self) -> Iterator[Work]:
-        blocks = self.cluster[0] * self.cluster[1]
-        rank = block_index() % blocks
-        for turn in loop(block_index() // blocks, self.total, block_count() // blocks, name="tile"):
-            *problem, place = unravel(turn, (*self.batch, self.height * self.length))
-            band, place = unravel(place, (None, self.band * self.length))
-            first = band * self.band
-            along, down = unravel(place, (None, np.minimum(self.band, self.height - first)))
-            position = first + down, np.where(band % 2 == 0, along, self.length - 1 - along)
-            row = (position[self.axis] * self.cluster[0] + rank % self.cluster[0]) * self.tile[0]
-            column = (position[1 - self.axis] * self.cluster[1] + rank // self.cluster[0]) * self.tile[1]
-            yield Work(
-                tuple(problem),
-                (row.named("row"), column.named("column")),
-                (self.m, self.n),
-                (0, self.k),
-                turn * blocks + rank,
-            )
+        rank = block_index() % self.blocks
+        for turn in loop(block_index() // self.blocks, self.total, block_count() // self.blocks, name="tile"):
+            yield self.at(turn, rank)
 
+    def at(self, turn: Value, rank: Value) -> Work:
+        """The tile for block `rank` of the cluster that has this turn."""
+        *problem, place = unravel(turn, (*self.batch, self.height * self.length))
+        band, place = unravel(place, (None, self.band * self.length))
+        first = band * self.band
+        along, down = unravel(place, (None, height := np.minimum(self.band, self.height - first)))
+        along, down = self._quartered(along, down, height) if self.zorder else (along, down)
+        position = first + down, np.where(band % 2 == 0, along, self.length - 1 - along)
+        row = (position[self.axis] * self.cluster[0] + rank % self.cluster[0]) * self.tile[0]
+        column = (position[1 - self.axis] * self.cluster[1] + rank // self.cluster[0]) * self.tile[1]
+        return Work(tuple(problem), (row.named("row"), column.named("column")), (self.m, self.n), (0, self.k))
 
-@attrs.frozen
-class Parts:
-    """An order whose batch has a further first axis, which is taken for the parts of K."""
-
-    order: TileOrder
-    tiles: Any  # in one part
-    length: Any  # of a part, in whole stages
-
-    def works(self) -> Iterator[Work]:
-        for work in self.order.works():
-            (part, *problem), depth = work.problem, work.k_range[1]
-            start = np.minimum(part.astype(i64) * self.length, depth).astype(i32)
-            k_range = start.named("start"), (start + np.minimum(self.length, depth - start)).named("stop")
-            share = work.number - part * self.tiles, part
-            yield attrs.evolve(work, problem=tuple(problem), k_range=k_range, share=share)
+    def _quartered(self, along: Any, down: Any, height: Any) -> tuple[Any, Any]:
+        corner = along & -self.band
+        code, is_whole = (along - corner) * self.band + down, (height == self.band) & (corner + height <= self.length)
+        low, high = (sum(x >> bit & 1 << bit for bit in range(MAX_SQUARE.bit_length() - 1)) for x in (code, code >> 1))
+        return np.where(is_whole, corner + high, along), np.where(is_whole, low, down)
 
 
 @attrs.frozen
@@ -130,6 +136,21 @@ class Panel:
         for work in self.order.works():
             *problem, row, column = (x + y for x, y in zip((*work.problem, *work.origin), self.first, strict=True))
             yield attrs.evolve(work, problem=tuple(problem), origin=(row, column), extents=self.extents)
+
+
+@attrs.frozen
+class Clipped:
+    """The tiles of another order that lie in one panel. Slower than `Panel`, but it leaves that order's cuts alone."""
+
+    order: TileOrder
+    first: tuple[Any, ...]
+    stop: tuple[Any, ...]
+
+    def works(self) -> Iterator[Work]:
+        for work in self.order.works():
+            bounds = zip((*work.problem, *work.origin), self.first, self.stop, strict=True)
+            with when(functools.reduce(np.logical_and, ((x >= low) & (x < high) for x, low, high in bounds))):
+                yield work
 
 
 @attrs.frozen

@@ -3,6 +3,7 @@
 A route fills a tile from `(problem, row, k)` on, with zeros past the operand's edges. B is seen as N x K, like A.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -110,8 +111,8 @@ class AsyncIn:
     vector_bytes: int
 
     @classmethod
-    def of(cls, tensor: Tensor, layout: TileLayout) -> "AsyncIn | None":
-        size = vector_bytes(tensor, layout.inner)
+    def of(cls, tensor: Tensor, layout: TileLayout, most: int) -> "AsyncIn | None":
+        size = min(vector_bytes(tensor, layout.inner), max(most, tensor.dtype.itemsize)) if most > 1 else 0
         return cls(layout, tensor.generalised(layout.inner), size) if size >= 4 else None
 
     def load(self, tile: Tile, problem: tuple[Any, ...], row: Any, k: Any, group: Group) -> None:
@@ -135,12 +136,28 @@ class Gathered:
 
     def load(self, tile: Tile, problem: tuple[Any, ...], row: Any, k: Any, group: Group) -> None:
         for i, j in group.cover(self.layout, 1, at_once=16):
-            index = row + i, k + j
-            values, *later = self.formula((*problem[len(self.formula.outputs) > 1 :], *index))
-            for number, others in enumerate(later, 1):
-                values = np.where(problem[0] == number, others, values)  # type: ignore[assignment]
-            inside = (index[0] < self.rows) & (index[1] < self.depth)
-            tile[i, j] = np.where(inside, values, np.zeros((), values.dtype))
+            tile[i, j] = self._elements(problem, row, k, i, j)
+
+    def unstaged(self, problem: tuple[Any, ...], row: Any, k: Any) -> Tile:
+        """A tile that is never stored: whoever reads it computes the elements."""
+        return _Unstaged(self.layout, k, function=functools.partial(self._elements, problem, row, k))
+
+    def _elements(self, problem: tuple[Any, ...], row: Any, k: Any, i: Any, j: Any) -> Any:
+        index = row + i, k + j
+        values, *later = self.formula((*problem[len(self.formula.outputs) > 1 :], *index))
+        for number, others in enumerate(later, 1):
+            values = np.where(problem[0] == number, others, values)  # type: ignore[assignment]
+        inside = (index[0] < self.rows) & (index[1] < self.depth)
+        return np.where(inside, values, np.zeros((), values.dtype))
+
+
+@attrs.frozen(eq=False)
+class _Unstaged(Tile):
+    function: Any = None  # of a row and a column
+
+    def read(self, i: Any, j: Any, count: int = 1) -> Value:
+        values: Value = self.function(*self.run_from(i, j, count))
+        return -values if self.negated else values
 
 
 RouteIn = TmaIn | AsyncIn | Gathered

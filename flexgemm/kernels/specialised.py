@@ -18,10 +18,13 @@ from .writer import Output, Writer
 REGISTER_FILE = 65536
 
 
+def registers_at_launch(schedule: Schedule) -> int:
+    return int(REGISTER_FILE // WARPGROUP // (ceil_div(schedule.teams * schedule.team_warps, 4) + 1) // 8 * 8)
+
+
 def registers(schedule: Schedule) -> tuple[int, int]:
     """Registers for each thread of the producer's warpgroup, and of the consumers'."""
-    groups = ceil_div(schedule.teams * schedule.team_warps, 4)
-    at_launch = REGISTER_FILE // WARPGROUP // (groups + 1) // 8 * 8
+    groups, at_launch = ceil_div(schedule.teams * schedule.team_warps, 4), registers_at_launch(schedule)
     producer = 40 if groups <= 2 else 32
     return producer, min((at_launch * (groups + 1) - producer) // groups // 8 * 8, 248)
 
@@ -73,7 +76,7 @@ def consume(stages: Stages, order: TileOrder, cursor: Cursor, turns: Turns | Non
     for work in order.works():
         start, stop = work.k_range
         with when(tiles % 2 == team) if turns else nullcontext():
-            operands = writer.read_ahead(work, core.placement)
+            operands = writer.begin(warp, work, core.placement)
             state = operator.start(core)
             if turns:
                 turns.wait(team, tiles)

@@ -70,12 +70,19 @@ class Stages:
 
     def load(self, slot: Any, work: Work, k: Any, *means: Any) -> None:
         """Begin filling a slot. `means` is what the main loop's kind of route needs."""
-        for at, (route, tile) in enumerate(zip(self.routes, self._tiles(slot), strict=True)):
-            route.load(tile, work.operands, work.origin[at >= len(self.left.routes) + len(self.left.coarse)], k, *means)
+        for (route, row), tile in zip(self._rows(work), self._tiles(slot), strict=True):
+            route.load(tile, work.operands, row, k, *means)
+
+    def _rows(self, work: Work) -> list[tuple[Any, Any]]:
+        """Each route, and the first row that it loads."""
+        lefts = len(self.left.routes) + len(self.left.coarse)
+        return [(route, work.origin[at >= lefts]) for at, route in enumerate(self.routes)]
 
     def stage(self, slot: Any, work: Work, k: Value, release: Callable[[], None] = lambda: None) -> Stage:
         """A filled slot, as the operator sees it."""
-        tiles, sides, schedule = iter(self._tiles(slot)), [], self.recipe.schedule
+        sides, schedule = [], self.recipe.schedule
+        unstaged = (route.unstaged(work.operands, row, k) for route, row in self._rows(work))
+        tiles = iter(self._tiles(slot)) if schedule.stages else unstaged
         for side, factor in enumerate((self.left, self.right)):
             planes: dict[Any, Any] = {name: next(tiles) for name in factor.planes}
             coarse = [route.held(next(tiles), side, self.placement) for route in factor.coarse]

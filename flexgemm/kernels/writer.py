@@ -39,7 +39,7 @@ class Output:
     swap: bool
     hopper: bool  # `stmatrix` exists
     staged: Staged | None = None
-    merging: Merging | None = None  # if K is split
+    merging: Merging | None = None  # if K is shared
 
     @property
     def asynchronous(self) -> bool:
@@ -63,7 +63,13 @@ class Writer:
     def _run(self, placement: Placement) -> tuple[int, int]:
         return -2 if self.output.swap else -1, placement.arrangement.columns.run
 
-    def read_ahead(self, work: Work, placement: Placement) -> Operands:
+    def begin(self, warp: Value, work: Work, placement: Placement) -> Operands:
+        """What is done for a tile before its products."""
+        if self.output.merging:
+            self.output.merging.prepare(warp, work.share)
+        return self._read_ahead(work, placement)
+
+    def _read_ahead(self, work: Work, placement: Placement) -> Operands:
         """Begin the epilogue's loads before the products, as far as spare registers allow, to hide their latency."""
         formula, (rows, columns), (along, run) = self.output.epilogue, placement.held, self._run(placement)
 
@@ -94,7 +100,7 @@ class Writer:
     ) -> None:
         """Run the epilogue on this warp's share of a tile, and store the results. `read` is `Staged`'s."""
         sums, merging = [acc] if isinstance(acc, Value) else list(acc), self.output.merging
-        for totals in merging.totals(warp, work, sums) if merging else [sums]:
+        for totals in merging.totals(warp, work.share, sums) if merging else [sums]:
             self._finish(warp, work, placement, totals, operands, read)
 
     def _finish(

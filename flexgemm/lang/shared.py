@@ -156,9 +156,13 @@ class Tile:
         """`count` elements along the inner axis from each (i, j), on a new last axis."""
         values = memory.load("shared", self.at(i, j), self.dtype, count)
         if self.function is not None:
-            inner, outer = (as_value(x, i32)[..., None] for x in self.layout.ordered(i, j))
-            values = self.function(values, *self.layout.ordered(inner + arange(count), outer))
+            values = self.function(values, *self.run_from(i, j, count))
         return -values if self.negated else values
+
+    def run_from(self, i: Any, j: Any, count: int) -> tuple[Any, Any]:
+        """The rows and columns of what `read` gives."""
+        inner, outer = (as_value(x, i32)[..., None] for x in self.layout.ordered(i, j))
+        return self.layout.ordered(inner + arange(count), outer)
 
     def write(self, i: Any, j: Any, values: Value) -> None:
         memory.store("shared", self.at(i, j), values)

@@ -12,7 +12,7 @@ from ..backends import Target
 from ..kernels.folding import Folding, fold
 from ..kernels.merging import Merging
 from ..kernels.multistage import multistage
-from ..kernels.order import Banded, Conditional, Panel, Parts, Rounds, Skipping
+from ..kernels.order import Banded, Clipped, Conditional, Panel, Rounds, Skipping
 from ..kernels.packing import Packing, pack
 from ..kernels.register_routes import Inlined, Unpacked
 from ..kernels.routes_in import AsyncIn, Gathered, TmaIn
@@ -22,21 +22,23 @@ from ..kernels.schedule import Schedule
 from ..kernels.specialised import specialised
 from ..kernels.stages import Factor, Recipe
 from ..kernels.stash import Stash
+from ..kernels.streaming import Cuts, Streamed
 from ..kernels.writer import Output
-from ..lang import Launch, Size, Tensor, ceil_div, launch, round_up
-from ..lang.dtypes import FP8, i32, u32
+from ..lang import Launch, Size, Tensor, ceil_div, launch
+from ..lang.dtypes import FP8, u32, u64
 from ..lang.formula import Formula
 from ..lang.fragment import STRIP
 from ..lang.graph import Graph
 from ..lang.isa.threads import WARP
 from ..memo import memoised
-from .choosing import choose
 from .feeds import Feed, sides
-from .legality import spare_registers
 from .panels import Window
 from .problem import Fold, Job, Problem, Reduction, Sort
 from .rooms import Arena, NoRoom, Shelves
 from .routing import output, staged
+from .scheduling.budgets import merging_registers, register_limit, spare_registers
+from .scheduling.choosing import choose
+from .scheduling.store import Findings
 
 MAX_COUNT = 2**30  # of the tiles, vectors or terms that one kernel counts through
 RESIDENT = 2  # blocks on an SM, where the multistage loop is made persistent
@@ -62,6 +64,7 @@ class Pass:
 
 @attrs.frozen(eq=False)
 class Lowered:
+    target: Target
     launches: tuple[Launch, ...]
     workspace_bytes: int
     passes: tuple[Pass, ...]
@@ -69,17 +72,17 @@ class Lowered:
 
 
 @memoised
-def lower(job: Job, target: Target, wanted: Schedule, bound: int) -> Lowered:
+def lower(job: Job, target: Target, wanted: Schedule, bound: int, findings: Findings) -> Lowered:
     """In panels, if that brings the workspace within `bound` bytes."""
     nodes = (node for step in job.steps for formula in step.formulas for node in formula.nodes)
     if target.capability < 89 and any(node.dtype in FP8 and node.op not in ("read", "constant") for node in nodes):
         raise ValueError(f"rounding to fp8, as out_dtype or with astype, needs sm_89 or later, not {target.arch}")
     shelves = Shelves(Graph(job.workspace_bytes))
-    lowered = _Lowering(target, shelves.graph, shelves).run(job, wanted)
+    lowered = _Lowering(target, shelves.graph, shelves).run(job, wanted, findings)
     if lowered.workspace_bytes > bound:
         with contextlib.suppress(NoRoom):
             arena = Arena(lowered.workspace_bytes - shelves.bytes, bound)  # it comes after everything else
-            lowered = _Lowering(target, Graph(job.workspace_bytes), arena).run(job, wanted)
+            lowered = _Lowering(target, Graph(job.workspace_bytes), arena).run(job, wanted, findings)
             lowered = attrs.evolve(lowered, workspace_bytes=arena.start + arena.bytes)
     if lowered.overflowing:
         raise ValueError(f"the {lowered.overflowing} kernel would have over {MAX_COUNT:,} items; split the batch")
@@ -93,7 +96,7 @@ class _Lowering:
         self.passes: list[Pass] = []
         self.overflowing: str | None = None
 
-    def run(self, job: Job, wanted: Schedule) -> Lowered:
+    def run(self, job: Job, wanted: Schedule, findings: Findings) -> Lowered:
         for step in job.steps:
             if isinstance(step, Fold):
                 self.fold(step)
@@ -101,10 +104,13 @@ class _Lowering:
                 self.sort(step)
             elif isinstance(step, Combining):
                 self.launch(combine, ceil_div(step.items, THREADS), step.items, step, self.target.has_tma)
+            elif step.is_retry:  # that is rare: it is not held to the schedule, and takes no workspace for packing
+                self.product(step, choose(step, self.target, Schedule(pack=False), None))
             else:
-                # A retry is rare: it is not held to the schedule, and it takes no workspace for packing.
-                self.product(step, choose(step, self.target, Schedule(pack=False) if step.is_retry else wanted))
-        return Lowered(tuple(self.launches), self.graph.workspace_bytes, tuple(self.passes), self.overflowing)
+                self.product(step, choose(step, self.target, wanted, findings.winner(step, wanted)))
+        return Lowered(
+            self.target, tuple(self.launches), self.graph.workspace_bytes, tuple(self.passes), self.overflowing
+        )
 
     def launch(self, function: Callable[..., None], blocks: int, count: int, *arguments: Any) -> None:
         if count > MAX_COUNT:
@@ -134,7 +140,7 @@ class _Lowering:
                 results,
                 partials=tuple(x for x, _ in partials),
                 stash=self._stash(problem, schedule, whole, results),
-                merging=self._merging(problem, schedule),
+                merging=self._merging(problem, schedule, whole),
                 staged=staged(problem, schedule, results.width),
                 spare_registers=spare_registers(problem, schedule, results),
             )
@@ -146,8 +152,7 @@ class _Lowering:
         """For each panel, a launch that packs what it needs and clears what must start at zero, and its main loop."""
         problem, schedule, panels = feeds[0].problem, feeds[0].schedule, self.room.panels(whole, feeds)
         for number, panel in enumerate(panels):
-            zeroed = None if number else problem.alarm, results.merging and results.merging.arrivals
-            packings = [self._clearing(x) for x in zeroed if isinstance(x, Tensor)]
+            packings = [] if number or problem.alarm is None else [self._clearing(problem.alarm)]
             routes = [x.routes(self.room.planes(x, panel, packings) if x.is_packed else None) for x in feeds]
             items, blocks = sum(job.items for job in packings), sum(job.blocks for job in packings)
             self.launch(pack, blocks, items, tuple(packings), problem.condition, self.target.has_tma)
@@ -159,19 +164,30 @@ class _Lowering:
     def _clearing(self, tensor: Tensor) -> Packing:
         return Packing.of(self.graph.formula(self.graph.symbol(np.zeros((), tensor.dtype))), (tensor,))
 
-    def _merging(self, problem: Problem, schedule: Schedule) -> Merging | None:
-        if schedule.split == 1:
+    def _resident(self, schedule: Schedule) -> int:
+        """The blocks, or the clusters, of a persistent kernel."""
+        return (
+            self.target.sms // schedule.cluster_blocks if schedule.loop == "specialised" else RESIDENT * self.target.sms
+        )
+
+    def _cuts(self, problem: Problem, schedule: Schedule, tiles: int) -> Cuts:
+        steps = ceil_div(problem.k, schedule.tile[2])
+        return Cuts(*map(int, Cuts.of(tiles, steps, self._resident(schedule), schedule.split, schedule.stream)))
+
+    def _merging(self, problem: Problem, schedule: Schedule, whole: Window) -> Merging | None:
+        if not schedule.shares_k:
             return None
-        tiles, warps, dtype = problem.tiles(schedule), schedule.team_warps, problem.types.accumulator
-        count, held = 16 // dtype.itemsize, problem.sums * math.prod(schedule.tile[:2]) // (warps * WARP)
-        words = self.graph.scratch(dtype, (tiles, warps, schedule.split, held // count, WARP, count))
-        return Merging(words, self.graph.scratch(i32, (1, round_up(tiles * warps, 4))), warps, Size(schedule.split))
+        cuts = self._cuts(problem, schedule, Banded.over(whole.shape, problem.k, schedule).total)
+        team, dtype = (schedule.cluster_blocks, schedule.team_warps), problem.types.accumulator
+        count, held = 16 // dtype.itemsize, problem.sums * math.prod(schedule.tile[:2]) // (schedule.team_warps * WARP)
+        sums = self.graph.scratch(dtype, (cuts.workers + cuts.tiles, *team, held // count, WARP, count))
+        registers = int(merging_registers(problem, schedule, register_limit(schedule)))
+        return Merging(sums, self.graph.scratch(u64, (cuts.tiles, *team)), *team, registers)
 
     def _blocks(self, problem: Problem, schedule: Schedule, tiles: int) -> int:
         """A retry has few, so that they soon find that there is no work. So have rounds, for each needs a stash."""
-        if schedule.loop == "specialised":
-            return min(tiles, self.target.sms // schedule.cluster_blocks) * schedule.cluster_blocks
-        return min(tiles, RESIDENT * self.target.sms) if problem.is_retry or problem.operator.rounds > 1 else tiles
+        persistent = schedule.loop == "specialised" or problem.is_retry or problem.operator.rounds > 1
+        return min(tiles, self._resident(schedule)) * schedule.cluster_blocks if persistent else tiles
 
     def _stash(self, problem: Problem, schedule: Schedule, whole: Window, results: Output) -> Stash | None:
         if (rounds := problem.operator.rounds) == 1:
@@ -186,20 +202,26 @@ class _Lowering:
         self, feeds: Sequence[Feed], panel: Window, whole: Window, factors: Sequence[Factor], results: Output
     ) -> None:
         problem, schedule = feeds[0].problem, feeds[0].schedule
-        parts, rounds, depth = schedule.split, problem.operator.rounds, schedule.tile[2]
-        order: Any = Banded.over((parts, *panel.shape)[parts == 1 :], problem.k, schedule)
-        tiles, length = order.total, Size(round_up(ceil_div(problem.k, parts), depth))
-        order = order if parts == 1 else Parts(order, Size(tiles // parts * schedule.cluster_blocks), length)
-        if panel != whole:
+        order: Any = Banded.over((whole if schedule.stream else panel).shape, problem.k, schedule)
+        rounds, items = problem.operator.rounds, order.total
+        if schedule.shares_k:
+            cuts = self._cuts(problem, schedule, order.total)
+            order = Streamed.over(order, schedule.tile[2], cuts)
+            items = max(order.total, cuts.tiles * cuts.pitch)
+        blocks = self._blocks(problem, schedule, order.total)
+        if panel != whole and schedule.stream:  # where K is cut depends on all the tiles, and the bits depend on that
+            stops = map(sum, zip(panel.first, panel.shape, strict=True))
+            order = Clipped(order, tuple(map(Size, panel.first)), tuple(map(Size, stops)))
+        elif panel != whole:
             order = Panel(order, tuple(map(Size, panel.first)), (Size(whole.shape[-2]), Size(whole.shape[-1])))
         order = Skipping(order, tuple(feed.reach for feed in feeds)) if any(problem.k_ranges) else order
         order = order if rounds == 1 else Rounds(order, rounds)
         order = order if problem.condition is None else Conditional(order, problem.condition)
         # Whatever reaches the kernel by other ways is left out of its identity.
-        bare = attrs.evolve(schedule, band=1, split=1, pack=True)
+        bare = attrs.evolve(schedule, band=1, zorder=False, split=1, stream=0, pack=True)
         recipe = Recipe(bare, problem.operator, problem.accumulator, problem.identity)
         function = specialised if schedule.loop == "specialised" else multistage
-        self.launch(function, self._blocks(problem, schedule, tiles), tiles, recipe, order, *factors, results)
+        self.launch(function, blocks, items, recipe, order, *factors, results)
 
     def _partials(
         self, reduction: Reduction, problem: Problem, schedule: Schedule, width: int

@@ -9,6 +9,7 @@ from typing import Any
 import attrs
 import numpy as np
 
+from ..backends import Target
 from ..component import Role
 from ..lang import Tensor, dtypes
 from ..lang.dtypes import PARTS, DType, boolean, f32, i64
@@ -45,7 +46,7 @@ class Posed:
 
 
 def pose(
-    spec: Spec, a: Any, b: Any, operands: tuple[Any, ...], out: Any, identity: object, free_slot: int, capability: int
+    spec: Spec, a: Any, b: Any, operands: tuple[Any, ...], out: Any, identity: object, free_slot: int, target: Target
 ) -> Posed:
     """If there is no `out`, the results' arrays take the slots from `free_slot` on."""
     graph, operator = Graph(), spec.operator
@@ -69,8 +70,8 @@ def pose(
     names = [f"out[{at}]" if several else "out" for at in range(len(values))]
     found = results(spec, values, len(extras), types.result, out, names, free_slot)
     plain = Factors(a, b, batch, operator, identity, types, (a_codes, b_codes))
-    factors = with_method(spec, plain, capability, dense=not (a_pattern or b_pattern))
-    steps = arrange(variants(factors, (a_pattern, b_pattern), capability), found.stores)
+    factors = with_method(spec, plain, target, dense=not (a_pattern or b_pattern))
+    steps = arrange(variants(factors, (a_pattern, b_pattern), target.capability), found.stores)
     job = Job((*found.before, *steps, *found.after), graph.workspace_bytes)
     return Posed(job, tuple(found.written), tuple(found.duals), several)
 

@@ -4,6 +4,7 @@ import math
 
 import attrs
 
+from ..backends import Rates, Target
 from ..kernels.schedule import Schedule
 from ..lang import dtypes
 from ..lang.dtypes import BYTES, FP8, HALVES, PARTS, bf16, c128, f32, f64, i32, tf32
@@ -19,9 +20,7 @@ SPLIT_FROM = 2**25, 96
 SCALED_SPLIT_FROM = 2**32, 512
 BATCHED_SPLIT_FROM = 160  # M N / (M + N), in a batch: that fills the GPU, and so speeds up multiply-add
 SPLIT_CAPABILITIES = 80, 90  # consumer GPUs' tensor cores never repay it
-# Seconds for a term in float64, and in int8. Only the H100's are measured; the rest are from data sheets.
-TERM_SECONDS = {80: (1e-13, 4e-15), 90: (3.4e-14, 1.4e-15), 100: (5e-14, 2e-15)}
-CONSUMER_TERM_SECONDS = 2e-12, 4e-15
+DOUBLE_SHARE, BYTE_SHARE = 0.88, 0.72  # of their peaks, that products of float64 and of int8 reach
 OZAKI_OPERAND, OZAKI_RESULT, OZAKI_LAUNCHES = 1.1e-11, 6e-12, 4e-5  # seconds: for an element of each, and in all
 FEW = 2**20  # results, under which the vendor's library cuts K up, and so has shorter sums than one thread's
 # The K past which sums are taken in two levels. For 16-bit floats, the tensor cores' truncation would then show.
@@ -29,14 +28,14 @@ LONG = {f32: 64, f64: 1024, tf32: 1024, **dict.fromkeys(HALVES, 2**17)}
 LONG_SPLIT, LONG_DOUBLE = 2**13, 2**17  # the K past which the second level is compensated: `Split`'s, and float64's
 
 
-def with_method(spec: Spec, plain: Factors, capability: int, *, dense: bool) -> Factors:
+def with_method(spec: Spec, plain: Factors, target: Target, *, dense: bool) -> Factors:
     """With the operator and the types that do the work. `dense` says that no element is absent."""
     if type(plain.operator) is not Product:
         return plain
     factors = _unscaled(plain) if dense else plain
     a, b = (dtypes.part(x.dtype) for x in (factors.a, factors.b))
     operator, types = factors.operator, factors.types
-    if a in FP8 and b in FP8 and capability >= 89 and spec.schedule.core != "scalar":
+    if a in FP8 and b in FP8 and target.capability >= 89 and spec.schedule.core != "scalar":
         types = attrs.evolve(types, factor=a)
         operator = operator if spec.precision == "native" else Promoted()
     elif types.factor == f32 and spec.precision == "tf32" and spec.schedule.core != "scalar":
@@ -46,7 +45,9 @@ def with_method(spec: Spec, plain: Factors, capability: int, *, dense: bool) -> 
         operator = Promoted()
     elif types.factor in (f32, f64) and spec.precision != "native":
         operator = (
-            _single(spec, factors, capability) if types.factor == f32 else _double(spec, factors, capability, dense)
+            _single(spec, factors, target.capability)
+            if types.factor == f32
+            else _double(spec, factors, target.rates, dense)
         )
         types = operator.types(f64, f64) if isinstance(operator, Ozaki) else types
     scales = [x for x in factors.scales if x is not None]
@@ -101,10 +102,10 @@ def _single(spec: Spec, factors: Factors, capability: int) -> Operator:
     return (ScaledSplit if scaled else Split)(compensated=_has_few_results(factors) and k > LONG_SPLIT)
 
 
-def _double(spec: Spec, factors: Factors, capability: int, dense: bool) -> Operator:
+def _double(spec: Spec, factors: Factors, rates: Rates, dense: bool) -> Operator:
     (m, n, k), core = factors.sizes, spec.schedule.core
     if spec.precision != "highest" and k <= MAX_DEPTH and len(factors.sums) == 1:
-        double, byte = TERM_SECONDS.get(capability, CONSUMER_TERM_SECONDS)
+        double, byte = 2e-12 / (DOUBLE_SHARE * rates.dmma), 1e-12 / (BYTE_SHARE * rates.wgmma)  # seconds a term
         saved = m * n * k * (double - Ozaki().moduli * byte) - (m + n) * k * OZAKI_OPERAND - m * n * OZAKI_RESULT
         if _splits(spec.schedule, math.prod(factors.batch) * saved > OZAKI_LAUNCHES):
             return Ozaki()

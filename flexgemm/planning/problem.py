@@ -8,8 +8,7 @@ import attrs
 
 from ..kernels.routes_in import Boxes
 from ..kernels.scattering import Combining
-from ..kernels.schedule import Schedule
-from ..lang import Tensor, ceil_div, round_up
+from ..lang import Tensor, round_up
 from ..lang.dtypes import BYTES, FP8, HALVES, DType, c128, f32, f64, i32, tf32
 from ..lang.formula import Formula
 from ..lang.monoids import Monoid
@@ -151,11 +150,6 @@ class Problem:
     def is_divisible(self) -> bool:
         """Whether the sums over parts of K can simply be added."""
         return self.operator.is_product and self.operator.rounds == 1 and not self.operator.extras
-
-    def tiles(self, schedule: Schedule) -> int:
-        """With those that only fill up a cluster."""
-        spans = zip(self.sides(schedule.swap), schedule.tile, schedule.cluster, strict=False)
-        return math.prod((*self.batch, *(ceil_div(x.shape[-2], size * count) * count for x, size, count in spans)))
 
     def sides(self, swap: bool) -> tuple[Matrix, Matrix]:
         """The operands that supply a tile's rows, and its columns."""

@@ -69,7 +69,7 @@ def direct_route(
     if view is None or 0 in view.shape:
         return None
     if schedule.loop == "multistage":
-        return AsyncIn.of(view, layout)
+        return AsyncIn.of(view, layout, schedule.vector)
     tf32 = rounding and schedule.core == "wgmma" and layout.dtype == f32
     return TmaIn.of(
         view, layout, schedule.cluster[1 - side] if shared else 1, schedule.cluster[0] if side == 0 else 1, tf32

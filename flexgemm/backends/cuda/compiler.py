@@ -6,7 +6,6 @@ import hashlib
 import io
 import os
 import re
-import warnings
 from pathlib import Path
 
 import attrs
@@ -54,9 +53,13 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "flexgemm"
 
 
+def made_cache_folder() -> None:
+    cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+
+
 @functools.cache
 def _store(folder: Path) -> FileStreamProgramCache:
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    made_cache_folder()
     return FileStreamProgramCache(folder / "kernels", max_size_bytes=CACHE_BYTES)
 
 
@@ -69,11 +72,10 @@ def cubin(source: str, arch: str) -> Binary:
             log, _, code = entry[32:].partition(b"\0")
             return Binary(code, log.decode())
     logs = io.StringIO()
-    with warnings.catch_warnings(action="ignore"):  # that there is no driver, which compiling does not need
-        # The driver's own cache would give the cubin without the assembler's log.
-        flags = {"minimal": True, "disable_warnings": True, "no_cache": True}
-        program = Program(source, "c++", ProgramOptions(arch=arch, std="c++17", ptxas_options=_PTXAS_OPTIONS, **flags))
-        binary = Binary(bytes(program.compile("cubin", logs=logs).code), logs.getvalue().replace("\0", ""))
+    # The driver's own cache would give the cubin without the assembler's log.
+    flags = {"minimal": True, "disable_warnings": True, "no_cache": True}
+    program = Program(source, "c++", ProgramOptions(arch=arch, std="c++17", ptxas_options=_PTXAS_OPTIONS, **flags))
+    binary = Binary(bytes(program.compile("cubin", logs=logs).code), logs.getvalue().replace("\0", ""))
     payload = binary.log.encode() + b"\0" + binary.cubin
     with contextlib.suppress(OSError):
         _store(cache_folder())[key] = hashlib.sha256(payload).digest() + payload

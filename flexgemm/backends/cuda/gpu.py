@@ -3,18 +3,20 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from cuda.bindings import driver as cu
 
 from ...lang import Launch, ir
-from ..device import Program, Target
+from ..device import Program
+from ..targets import Target
 from . import driver, printer
 from .compiler import cubin
 from .driver import CudaError, check
 from .launcher import Launcher
+from .timer import Timer
 
 KEPT_BYTES = 256 * 2**20
 
@@ -41,13 +43,13 @@ class Gpu:
             )
 
         self.ordinal, self.label = ordinal, f"cuda:{ordinal}"
-        self.name = check(cu.cuDeviceGetName(256, handle)).partition(b"\0")[0].decode()
+        name = check(cu.cuDeviceGetName(256, handle)).partition(b"\0")[0].decode()
         capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
         if capability < 80:
-            raise CudaError(f"{self.name} is sm_{capability}; flexgemm needs sm_80 (Ampere) or later")
+            raise CudaError(f"{name} is sm_{capability}; flexgemm needs sm_80 (Ampere) or later")
         arch = f"sm_{capability}{'a' * (capability == 90)}"
-        sms, shared_bytes = attribute("MULTIPROCESSOR_COUNT"), attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-        self.target = Target(arch, sms, shared_bytes, int(check(cu.cuDeviceTotalMem(handle))))
+        limits = map(attribute, ("MULTIPROCESSOR_COUNT", "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN", "L2_CACHE_SIZE"))
+        self.target = Target.queried(name, arch, *limits, int(check(cu.cuDeviceTotalMem(handle))))
         self.context = check(cu.cuDevicePrimaryCtxRetain(handle))
         self._functions: dict[str, Any] = {}
 
@@ -130,6 +132,9 @@ class Gpu:
     def copy(self, target: int, source: int, size: int, stream: int) -> None:
         with self:
             check(cu.cuMemcpyDtoDAsync(target, source, size, stream))
+
+    def timer(self, works: Sequence[Callable[[int], None]]) -> Timer:
+        return Timer(self, works)
 
 
 @functools.cache

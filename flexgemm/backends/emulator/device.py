@@ -1,29 +1,32 @@
 """The emulator as a `Device`: a small GPU whose memory is the host's."""
 
 import collections
-from collections.abc import Sequence
+import functools
+import timeit
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
 import numpy as np
 
 from ...lang import Launch, Slot, TensorMap
-from ..device import TARGETS, Program, Target
+from ..device import Program
+from ..targets import TARGETS, Target
 from .errors import KernelError
 from .interpreter import Cluster
 from .memory import GlobalMemory, HostBuffer
 
-SMS = 4
+SMS, CACHE_BYTES = 4, 2**10
 MAX_OPERATIONS = 2**31
 
 
 class Emulator:
-    name = "the emulator"
     label = "the emulator"
     in_host_memory = True
 
     def __init__(self, arch: str = "sm_90a") -> None:
-        self.target: Target = attrs.evolve(TARGETS[arch], sms=SMS)
+        like = TARGETS[arch]
+        self.target = Target.queried(self.label, like.arch, SMS, like.shared_bytes, CACHE_BYTES, like.memory_bytes)
         self.memory = GlobalMemory()
 
     def check_size(self, operations: int) -> None:
@@ -65,6 +68,9 @@ class Emulator:
 
     def copy(self, target: int, source: int, size: int, stream: int) -> None:
         self.memory.span(target, target + size)[:] = self.memory.span(source, source + size)
+
+    def timer(self, works: Sequence[Callable[[int], None]]) -> Callable[[], list[float]]:
+        return lambda: [timeit.timeit(functools.partial(work, 0), number=1) for work in works]
 
 
 def _resolve(argument: Any, words: Sequence[Any]) -> Any:

@@ -1,0 +1,70 @@
+"""What a schedule takes of an SM's shared memory and registers. The counts of registers also serve a `Space`."""
+
+from typing import Any
+
+import numpy as np
+
+from ...backends import Target
+from ...kernels.routes_out import PredicatedOut
+from ...kernels.schedule import Schedule
+from ...kernels.specialised import REGISTER_FILE, registers, registers_at_launch
+from ...kernels.stages import stage_bytes
+from ...kernels.writer import HEAVY, Output
+from ...lang.fragment import STRIP
+from ...lang.isa.threads import WARP
+from ..problem import Problem
+from ..routing import inlined, output, stage_layouts
+
+MAX_WARPS = 16  # that multiply
+LEAST_SPARE = 32  # registers that a thread needs beside its accumulators
+
+
+def most_stages(problem: Problem, schedule: Schedule, target: Target) -> int:
+    """How many stages fit in shared memory, beside the patches and the barriers."""
+    fixed = schedule.teams * schedule.team_warps * output(problem, schedule, target).bytes_per_warp + 16
+    each = stage_bytes(stage_layouts(problem, schedule)) + 16
+    return (target.shared_bytes - fixed) // each
+
+
+def accumulator_registers(problem: Problem, schedule: Any) -> Any:
+    """For one accumulator."""
+    return schedule.tile[0] * schedule.tile[1] * problem.accumulator.itemsize // (4 * WARP * schedule.team_warps)
+
+
+def scratch_registers(problem: Problem, schedule: Any) -> Any:
+    """For `Core.pieces`, which on wgmma takes one strip of rows at a time."""
+    if not problem.operator.scratch:
+        return 0
+    strips = np.where(schedule.core == "wgmma", np.maximum(1, schedule.tile[0] // schedule.warps[0] // STRIP), 1)
+    return accumulator_registers(problem, schedule) // strips
+
+
+def needed_registers(problem: Problem, schedule: Any) -> Any:
+    held = problem.operator.accumulators * accumulator_registers(problem, schedule)
+    return held + scratch_registers(problem, schedule)
+
+
+def register_limit(schedule: Schedule) -> int:
+    if schedule.loop == "specialised":
+        return registers(schedule)[1]
+    return min(255, REGISTER_FILE // (WARP * schedule.team_warps))
+
+
+def widest_wgmma(schedule: Schedule) -> int:
+    """In columns. The assembler must fit one instruction in the registers that a thread has at launch."""
+    return 2 * (registers_at_launch(schedule) - LEAST_SPARE)
+
+
+def merging_registers(problem: Problem, schedule: Any, limit: Any) -> Any:
+    """For the parts of a shared K that are loaded at once."""
+    return np.clip((limit - problem.sums * accumulator_registers(problem, schedule) - 40) // 16 * 16, 16, 96)
+
+
+def spare_registers(problem: Problem, schedule: Schedule, results: Output) -> int:
+    """Those that the epilogue's operands can wait in. Cores that load fragments leave none."""
+    if schedule.core != "wgmma" or problem.epilogue.weight > HEAVY:
+        return 0
+    predicated = any(isinstance(route, PredicatedOut) for route in results.routes)
+    working = 80 if predicated else 24 if schedule.pingpong else 48
+    working += 48 if inlined(problem, schedule, 0) else 0
+    return max(0, register_limit(schedule) - int(needed_registers(problem, schedule)) - working)

@@ -1,0 +1,138 @@
+"""The schedules that the planner ranks: every way to apply the rules that a GPU's limits leave, as a table."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import attrs
+import numpy as np
+
+from ...backends import Target
+from ...kernels.order import band_axis
+from ...kernels.schedule import CORES, Schedule
+from ...lang import Swizzled
+from ...lang.isa.threads import WARP
+from ..problem import Problem
+from .budgets import LEAST_SPARE, register_limit, widest_wgmma
+from .rules import MAX_TILE, UNIT
+
+ROW_BYTES = {"wgmma": 128, "mma": 64, "dmma": 128, "scalar": 128}  # along K, in a stage
+DEEP_ROWS = 192  # a tile's rows and columns, up to which four stages of twice that depth fit
+BAND_ELEMENTS = 2048  # about the side of the square that one wave of large tiles covers
+
+
+@attrs.frozen(cache_hash=True)
+class Traits:
+    """All that the space depends on, of a problem and a GPU."""
+
+    cores: tuple[str, ...]
+    itemsize: int
+    planes: int
+    sources: tuple[bool, ...]  # whether A, and B, could be made in registers, and cannot be loaded as they are
+    codes: bool
+    scale_block: int
+    hopper: bool
+
+    @classmethod
+    def of(cls, problem: Problem, target: Target) -> "Traits":
+        cores = tuple(core for core in problem.tensor_cores if core != "wgmma" or target.has_wgmma) or ("scalar",)
+        operands, sizes = (problem.a, problem.b), [x.itemsize for x in (*problem.a.dtypes, *problem.b.dtypes)]
+        sources = tuple(bool((x.views[0] is None or (sizes[0] != 2 and not x.inner)) and x.source) for x in operands)
+        block = math.gcd(*(x.coarse.block for x in operands if x.coarse and not x.codes))
+        return cls(cores, max(sizes), len(sizes), sources, any(x.codes for x in operands), block, target.has_wgmma)
+
+
+def blockings(core: str) -> Iterator[tuple[tuple[int, int], tuple[int, int], bool]]:
+    """A tile's rows and columns, its grid of warps, and whether it is for ping-pong.
+
+    wgmma takes all of a warpgroup's columns in one instruction, so warpgroups lie down the tile. Other cores load each
+    warp's fragments, so a warp's share is about square. `Swap` gives the transposes.
+    """
+    if core == "wgmma":
+        teams = [
+            ((4 * groups // (1 + turns), 1), turns) for groups, turns in ((1, False), (2, False), (2, True), (3, False))
+        ]
+        shares = list(itertools.product((UNIT, 2 * UNIT), (UNIT, *range(2 * UNIT, MAX_TILE + 1, 2 * UNIT))))
+    else:
+        teams = [(grid, False) for grid in ((4, 1), (2, 2), (4, 2))]
+        sides = UNIT, 2 * UNIT, 3 * UNIT, 4 * UNIT, 8 * UNIT
+        shares = [(m, n) for m, n in itertools.product(sides, repeat=2) if m & m - 1 == 0 and m <= 2 * n <= 8 * m]
+    for (warps, pingpong), (m, n) in itertools.product(teams, shares):
+        tile, loop = (m * warps[0], n * warps[1]), "specialised" if core == "wgmma" else "multistage"
+        sketch, held = Schedule(loop=loop, warps=warps, pingpong=pingpong), m * n // WARP * (1 + (core == "dmma"))
+        alone = warps[0] == 4 and not pingpong and m > UNIT  # two warpgroups would share it
+        if core == "wgmma" and (alone or n > widest_wgmma(sketch)):
+            continue
+        if max(tile) <= MAX_TILE and held <= register_limit(sketch) - LEAST_SPARE:
+            yield tile, warps, pingpong
+
+
+def _depths(core: str, loop: str, rows: int, columns: int, traits: Traits) -> list[int]:
+    """The K of a stage. Where the multiplying stops between stages, or the elements are mere codes, it is deeper."""
+    crowded = traits.planes > 6 and core != "scalar" and (core != "wgmma" or rows + columns > 96)
+    depths = [max(UNIT, ROW_BYTES[core] // (1 + crowded) // traits.itemsize)]
+    if core == "scalar":
+        depths = [min(depths[0], 64)]
+    elif core == "dmma" and loop == "specialised":
+        depths += [x for x in (32, 64) if x * (rows + columns) * traits.planes * traits.itemsize // 2 <= 96 * 1024]
+        depths = depths[-1:]
+    elif core == "wgmma" and traits.codes and rows <= 128:
+        depths = [*depths, *(x for x in (128, 256) if x * columns <= 2**14)][-1:]
+    elif core == "wgmma" and traits.planes == 2 and rows + columns <= DEEP_ROWS:
+        depths.append(2 * depths[0])
+    return [math.gcd(depth, traits.scale_block) for depth in depths]
+
+
+def _rows(traits: Traits, wanted: Schedule) -> Iterator[tuple[Any, ...]]:
+    def either(name: str, *options: Any) -> tuple[Any, ...]:
+        return options if getattr(wanted, name) is None else (getattr(wanted, name),)
+
+    for core in either("core", *traits.cores):
+        loops = ["specialised"] * (traits.hopper and core != "mma") + ["multistage"] * (core != "wgmma")
+        for loop in either("loop", *loops or ["specialised"]):
+            specialised = loop == "specialised"
+            clusters = either("cluster", (1, 1), *[(2, 1), (1, 2)] * (specialised and core != "scalar"))
+            packs = either("pack", True, *[False] * (not specialised))
+            ways = [
+                (*cluster, swap, pack, inline)
+                for cluster, swap, pack in itertools.product(clusters, either("swap", False, True), packs)
+                for inline in either("inline", False, *[True] * (traits.sources[swap] and core in ("wgmma", "mma")))
+            ]
+            for sides, grid, turns in blockings(core):
+                for tile in either("tile", *((*sides, depth) for depth in _depths(core, loop, *sides, traits))):
+                    warps = wanted.warps or tuple(
+                        math.gcd(x, size // UNIT) for x, size in zip(grid, tile, strict=False)
+                    )
+                    (pingpong,) = either("pingpong", turns)
+                    limit = register_limit(Schedule(loop=loop, warps=warps, pingpong=pingpong))
+                    yield from ((CORES.index(core), specialised, *tile, *warps, pingpong, limit, *way) for way in ways)
+
+
+class Space:
+    """It has a `Schedule`'s attributes, with an array for each number. It has no stages, nor shared K."""
+
+    def __init__(self, traits: Traits, wanted: Schedule) -> None:
+        self.traits, self.wanted = traits, wanted
+        self.table = np.array(list(dict.fromkeys(_rows(traits, wanted))))
+        self.kind, specialised, m, n, k, down, across, pingpong, self.register_limit, *ways = self.table.T.copy()
+        self.core, self.tile, self.warps, self.cluster = np.array(CORES)[self.kind], (m, n, k), (down, across), ways[:2]
+        self.specialised, self.pingpong, self.swap, self.pack, self.inline = (
+            x.astype(bool) for x in (specialised, pingpong, *ways[2:])
+        )
+        self.team_warps, self.cluster_blocks = down * across, ways[0] * ways[1]
+
+    def schedule(self, at: int, split: int, stream: int) -> Schedule:
+        kind, specialised, m, n, k, down, across, pingpong, _, *cluster, swap, pack, inline = self.table[at].tolist()
+        fields = {
+            "loop": "specialised" if specialised else "multistage", "core": CORES[kind], "tile": (m, n, k),
+            "warps": (down, across), "cluster": cluster, "pingpong": bool(pingpong), "zorder": False, "split": split,
+            "stream": stream, "swap": bool(swap), "pack": bool(pack), "inline": bool(inline), "vector": 16,
+            "shared": Swizzled(),
+        }  # fmt: skip
+        schedule = Schedule(**fields | self.wanted.given)
+        return attrs.evolve(schedule, band=schedule.band or max(1, BAND_ELEMENTS // (m, n)[band_axis(schedule)]))
+
+
+space_of = functools.lru_cache(maxsize=256)(Space)

@@ -1,0 +1,47 @@
+"""Rewrite rules from schedule to schedule. docs/schedules.md derives a kernel with them."""
+
+from .planning.scheduling.derivations import NAIVE, derivation, derive
+from .planning.scheduling.rules import (
+    Block,
+    Cluster,
+    Inline,
+    Pack,
+    Pad,
+    PingPong,
+    Pipeline,
+    Reorder,
+    Rule,
+    Specialise,
+    SplitK,
+    Stage,
+    StreamK,
+    Swap,
+    Swizzle,
+    TensorCores,
+    Tile,
+    Vectorise,
+)
+
+__all__ = [
+    "NAIVE",
+    "Block",
+    "Cluster",
+    "Inline",
+    "Pack",
+    "Pad",
+    "PingPong",
+    "Pipeline",
+    "Reorder",
+    "Rule",
+    "Specialise",
+    "SplitK",
+    "Stage",
+    "StreamK",
+    "Swap",
+    "Swizzle",
+    "TensorCores",
+    "Tile",
+    "Vectorise",
+    "derivation",
+    "derive",
+]
