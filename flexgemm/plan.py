@@ -14,8 +14,8 @@ from .operators import Operator
 from .planning.lowering import Lowered, Pass
 from .planning.problem import Problem
 from .planning.scheduling.choosing import predicted
-from .planning.scheduling.cost import roofline
 from .planning.scheduling.derivations import derivation
+from .planning.scheduling.roofline import roofline
 
 
 @attrs.frozen

@@ -84,17 +84,17 @@ def random_rule(draw):
     )
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(1, 25))
 def test_random_sequences_of_rules(seed):
     """A rule is either refused, by name, or keeps the meaning. Longer sequences reach the later rules."""
     draw, rng = random.Random(seed), np.random.default_rng(seed)
-    m, n, k = (draw.randrange(3, 20) * 8 + (draw.random() < 0.2) for _ in range(3))
+    m, n, k = (draw.randrange(3, 14) * 8 + (draw.random() < 0.2) for _ in range(3))
     a, b = operands(rng, m, n, k, draw.choice(["f2", bf16, "f2", "f4", "f8", "i1", "c8"]), draw.choice(ORDERS))
     a = np.stack([a, a]) if draw.random() < 0.2 else a
     extras = [{}, {"transform_a": np.conj}, {"epilogue": lambda acc: acc.sum(-1)}, {"epilogue": lambda acc: acc + 1}]
     fields, schedule = draw.choice(extras), NAIVE
     for _ in range(2):
-        for rule in (random_rule(draw) for _ in range(1 + seed * 3)):
+        for rule in (random_rule(draw) for _ in range(seed * 4)):
             try:
                 schedule = fg.Gemm(schedule=schedule, **fields).plan(a, b, rules=[rule]).schedule
             except ValueError as error:

@@ -111,6 +111,16 @@ def test_only_long_thin_plans_split_and_they_do_not_spill(arch, dtype):
 
 
 @pytest.mark.gpu
+@pytest.mark.hopper
+@pytest.mark.parametrize("stream", [1, 2])
+def test_a_stage_is_not_released_while_its_loads_wait_behind_a_merge(stream):
+    torch = pytest.importorskip("torch")
+    a = torch.randint(-3, 4, (4096, 4096), device="cuda").double()
+    spec, expected = fg.Gemm(schedule=fg.Schedule(tile=(128, 128, 32), cluster=(1, 1), stream=stream)), a @ a
+    assert all(torch.equal(spec(a, a), expected) for _ in range(30))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(("rows", "depth", "stream"), [(192, 2**16, None), (1400, 2048, 1), (2200, 1024, 2)])
 def test_the_order_of_arrival_changes_no_bit(rows, depth, stream):
     torch = pytest.importorskip("torch")

@@ -5,8 +5,8 @@ from typing import Any
 
 import attrs
 
-L2_SPEEDUP = 1.7  # over memory. No data sheet gives it
-HOPPER_MMA = 0.63  # the share of the tensor cores' rate that `mma.sync` reaches on sm_90
+L2_SPEEDUP = 2.2  # over memory, on an H100. No data sheet gives it
+HOPPER_MMA = 0.65  # the share of the tensor cores' rate that `mma.sync` reaches on sm_90
 
 
 def _rate(rates: Any, field: Any, value: Any) -> None:

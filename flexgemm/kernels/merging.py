@@ -52,7 +52,7 @@ class Merging:
 
     def prepare(self, warp: Value, share: Share) -> None:
         """Before the products. No one removes a tag until all have come, so a late swap cannot reset a count."""
-        with when((share.parts > 1) & (lane_index() == 0)):
+        with when(share.is_part & (lane_index() == 0)):
             counter, tag = self._counter(warp, share), self.tag.view(u64)
             found = memory.atomic("add", "global", u64)(counter, 0)
             with when((found ^ tag) >> COUNT_BITS != 0):
@@ -70,7 +70,7 @@ class Merging:
     def totals(self, warp: Value, share: Share, sums: Sequence[Value]) -> Iterator[list[Value]]:
         """Use it as a `for`, whose body runs with the whole sums in the warp that finishes last, and in no other."""
         total = variable(stack(sums).reshape(-1, 16 // sums[0].dtype.itemsize), name="total")
-        last = variable(share.parts == 1, name="last")
+        last = variable(~share.is_part, name="last")
         with when(share.is_late & ~last):  # the others have probably finished, and then this part need not be stored
             last[...] = self._is_last(warp, share, 0)
         with when(~last):
@@ -79,7 +79,7 @@ class Merging:
             sync_warp()
             last[...] = self._is_last(warp, share, 1)
         with when(last):
-            with when(share.parts > 1):
+            with when(share.is_part):
                 memory.store("global", self._counter(warp, share), variable(0, u64, shape=(1,)), lane_index() == 0)
                 self._add_up(warp, share, total)
             yield list(total.reshape(len(sums), *sums[0].shape))

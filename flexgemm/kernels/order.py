@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 import attrs
@@ -25,6 +25,7 @@ class Share:
     slot: Any  # where the first part is kept; the others follow
     part: Any
     parts: Any
+    is_part: Any  # if not, those three mean nothing. It spares them registers until the sums are done
     is_late: Any  # the block has come to it from another tile, and so has its first part
 
 
@@ -55,12 +56,12 @@ class TileOrder(Protocol):
         """A kernel loop over this block's tiles. A cluster's blocks get equal numbers, with equal K ranges."""
 
 
-def band_axis(schedule: Schedule) -> int:
+def band_axis(cluster: Sequence[int]) -> int:
     """The axis that consecutive clusters lie along: the one that a cluster's own blocks do not.
 
     Neighbouring SMs' reads of the same lines are merged on their way to L2, so both operands are then shared.
     """
-    return int(schedule.cluster[0] > schedule.cluster[1])
+    return int(cluster[0] > cluster[1])
 
 
 @attrs.frozen
@@ -89,7 +90,7 @@ class Banded:
     @classmethod
     def over(cls, shape: tuple[int, ...], k: int, schedule: Schedule) -> "Banded":
         *batch, m, n = shape
-        tile, cluster, axis = schedule.tile[:2], schedule.cluster, band_axis(schedule)
+        tile, cluster, axis = schedule.tile[:2], schedule.cluster, band_axis(schedule.cluster)
         counts = ceil_div(m, tile[0] * cluster[0]), ceil_div(n, tile[1] * cluster[1])
         band = min(counts[axis], ceil_div(schedule.band, cluster[axis]))
         band = 1 << min(band, MAX_SQUARE).bit_length() - 1 if schedule.zorder else band

@@ -6,6 +6,7 @@ from typing import Any
 from .. import lang
 from ..lang import Value, ceil_div, comment, otherwise, variable, when
 from ..lang.isa.barriers import mbarrier_publish
+from ..lang.isa.copies import fence_proxy
 from ..lang.isa.threads import WARP, WARPGROUP, elect, set_registers, sync_cluster
 from ..operators import Core
 from .order import TileOrder, Work
@@ -108,6 +109,8 @@ def step(stages: Stages, core: Core, state: Any, cursor: Cursor, work: Work, k: 
     def release() -> None:
         nonlocal released
         if not released:
+            if stages.has_unawaited_loads:  # an arrival can overtake them, and TMA would then overwrite what they read
+                fence_proxy()
             core.settle()
             cursor.release()
             released = True

@@ -52,6 +52,11 @@ class Stages:
         self.layouts = [route.layout for route in self.routes]
         self.address = allocate(recipe.schedule.stages * stage_bytes(self.layouts), name="stages")
 
+    @property
+    def has_unawaited_loads(self) -> bool:
+        """Whether threads load from a stage other than to make a wgmma's operand, which is waited for."""
+        return self.recipe.schedule.core != "wgmma" or bool(self.left.scales or self.right.scales)
+
     def core(self, warp: Value, hopper: bool) -> Core:
         """The core that multiplies these stages' tiles, for warp `warp` of a team. Making it reads global memory."""
         self.scalars = [{name: formula(())[0] for name, formula in x.scalars} for x in (self.left, self.right)]

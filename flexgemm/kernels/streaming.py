@@ -68,7 +68,7 @@ class Streamed:
                 work, start = self.order.at(tile, rank), np.where(whole, 0, tile) * pitch
                 ends = np.maximum(low - start, 0), np.where(whole, pitch, np.minimum(low + length - start, pitch))
                 k_range = (ends[0] * self.depth).named("start"), np.minimum(ends[1] * self.depth, work.k_range[1])
-                opener = start // length
-                parts = np.where(whole, 1, (start + pitch - 1) // length + 1 - opener)
-                share = Share(tile, opener + tile, np.where(whole, 0, worker - opener), parts, tile > first)
+                opener, is_part = start // length, ends[1] - ends[0] < pitch
+                parts = (start + pitch - 1) // length + 1 - opener
+                share = Share(tile, opener + tile, worker - opener, parts, is_part, tile > first)
                 yield attrs.evolve(work, k_range=k_range, share=share)

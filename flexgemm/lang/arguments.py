@@ -86,7 +86,7 @@ def map_leaves(function: Callable[[Any, str], Any], tree: Any, kinds: tuple[type
     if isinstance(tree, kinds):
         return function(tree, name)
     if type(tree) is tuple:
-        return tuple(map_leaves(function, item, kinds, name) for item in tree)
+        return tuple([map_leaves(function, item, kinds, name) for item in tree])
     if (fields := _fields(type(tree))) is None:
         return tree
     prefix = name.partition("_")[0] + "_" if name else ""

@@ -217,7 +217,7 @@ class Symbol(Traced):
         return self._at({axis: item.broadcast_to(shape)._as(i64) for axis, item in enumerate(index, -self.ndim)}, shape)
 
     def broadcast_to(self, shape: Sequence[int]) -> "Symbol":
-        if np.broadcast_shapes(self.shape, shape) != tuple(shape):
+        if self.shape != shape and np.broadcast_shapes(self.shape, shape) != tuple(shape):
             raise ValueError(f"an array of shape {self.shape} does not broadcast to {tuple(shape)}")
         stretched = [axis for axis in range(-self.ndim, 0) if self.shape[axis] != shape[axis]]
         return self._at({axis: self.graph.constant(0, i64) for axis in stretched}, shape)

@@ -61,7 +61,7 @@ class Factors:
 
     @property
     def sizes(self) -> tuple[int, int, int]:
-        (*_, m, k), n = rows_by_k(self.a, 0).shape, rows_by_k(self.b, 1).shape[-2]
+        (m, k), n = (1, *self.a.shape)[-2:], self.b.shape[-1] if self.b.ndim > 1 else 1
         return m, n, k
 
     def split(self, masks: Sequence[Symbol | None] = (None, None)) -> "Factors":
@@ -93,6 +93,8 @@ class Factors:
 
     def _exponents(self, x: Symbol) -> Any:
         """The parts of a pair are added to each other, and so must share theirs."""
+        if type(self.operator).exponents is Operator.exponents:
+            return None
         wide = (abs(part.converted(self.types.accumulator)) for part in x.parts)
         return self.operator.exponents(functools.reduce(np.maximum, wide)) if x.shape[-1] else None
 
@@ -142,6 +144,8 @@ class Factors:
 
     def as_matrices(self, x: Symbol) -> Symbol:
         """With the axes that a vector's product lacks."""
+        if min(self.a.ndim, self.b.ndim) > 1:
+            return x
         return x[..., slice(None) if self.a.ndim > 1 else None, slice(None) if self.b.ndim > 1 else None]
 
 

@@ -76,7 +76,7 @@ def direct_route(
     )
 
 
-def _has_whole_rows(result: Matrix) -> bool:
+def has_whole_rows(result: Matrix) -> bool:
     """Whether they are made of aligned 16-byte vectors."""
     (view,), length = result.views, result.shape[result.inner - 2]
     return view is not None and vector_bytes(view, result.inner) == 16 and length * view.dtype.itemsize % 16 == 0
@@ -87,7 +87,7 @@ def _route_out(result: Matrix, shape: tuple[int, int], schedule: Schedule) -> Tm
     layout = TileLayout(dtype, shape, result.inner ^ schedule.swap)
     if view is None:
         return PredicatedOut(layout, result.formula, 1, schedule.swap)
-    whole = _has_whole_rows(result)
+    whole = has_whole_rows(result)
     tma = whole and schedule.loop == "specialised" and TmaOut.of(view.mT if schedule.swap else view, layout)
     return tma or PredicatedOut(
         layout, view.generalised(result.inner), 16 // dtype.itemsize if whole else 1, schedule.swap
@@ -100,7 +100,7 @@ def output(problem: Problem, schedule: Schedule, target: Target) -> Output:
     Patches are 128 bytes wide, if a warp's columns allow. A heavy epilogue has registers for only half that if it
     also has several results, or needs an address for each element. With rounds, it has registers for 16 columns.
     """
-    crowded = problem.epilogue.weight > HEAVY and list(map(_has_whole_rows, problem.results)) not in ([], [True])
+    crowded = problem.epilogue.weight > HEAVY and list(map(has_whole_rows, problem.results)) not in ([], [True])
     size = max((result.dtypes[0].itemsize for result in problem.results), default=2)
     wanted = max(
         16 if problem.operator.rounds > 1 else (64 if crowded else 128) // size, 32 if schedule.core == "scalar" else 8

@@ -22,8 +22,8 @@ from ..plan import Trial
 from ..planning.lowering import Lowered, Pass
 from ..planning.scheduling import rules, store
 from ..planning.scheduling.choosing import predicted, ranked
-from ..planning.scheduling.cost import roofline
 from ..planning.scheduling.derivations import refusal
+from ..planning.scheduling.roofline import roofline
 from ..planning.scheduling.rules import Rule
 from .scratch import Scratch
 

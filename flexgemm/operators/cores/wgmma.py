@@ -75,9 +75,9 @@ class WgmmaCore(WarpGrid):
         for strip in range(strips):
             for number, (a, b) in enumerate(terms):
                 self.begin(registers, a, b, number > 0, slice(strip, strip + 1))
-            self.settle()
             if strip == strips - 1:
                 release()
+            self.settle()
             yield slice(2 * strip, 2 * strip + 2), _as_held(collect(self.dtype)(registers))
 
     def settle(self, pending: int = 0) -> None:

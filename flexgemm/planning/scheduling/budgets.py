@@ -6,14 +6,17 @@ import numpy as np
 
 from ...backends import Target
 from ...kernels.routes_out import PredicatedOut
-from ...kernels.schedule import Schedule
+from ...kernels.schedule import CORES, Schedule
 from ...kernels.specialised import REGISTER_FILE, registers, registers_at_launch
 from ...kernels.stages import stage_bytes
 from ...kernels.writer import HEAVY, Output
+from ...lang import Tensor
+from ...lang.dtypes import f32
 from ...lang.fragment import STRIP
 from ...lang.isa.threads import WARP
+from ...operators import Product
 from ..problem import Problem
-from ..routing import inlined, output, stage_layouts
+from ..routing import has_whole_rows, inlined, output, stage_layouts
 
 MAX_WARPS = 16  # that multiply
 LEAST_SPARE = 32  # registers that a thread needs beside its accumulators
@@ -48,6 +51,23 @@ def register_limit(schedule: Schedule) -> int:
     if schedule.loop == "specialised":
         return registers(schedule)[1]
     return min(255, REGISTER_FILE // (WARP * schedule.team_warps))
+
+
+def comfortable_registers(problem: Problem, space: Any) -> Any:
+    """What a thread must have beside `needed_registers`, if it is not to spill. These are found by compiling."""
+    operator, weight, sizes = problem.operator, problem.epilogue.weight, [x.dtypes[0].itemsize for x in problem.results]
+    several = operator.accumulators + operator.scratch > 1
+    is_plain = weight < 8 and sizes in ([], [1], [2])
+    is_plain &= not any(isinstance(x, Tensor) for x in problem.epilogue.arguments)
+    fiddly = space.swap & (space.tile[1] % 64 > 0) & (not all(map(has_whole_rows, problem.results)))  # narrow patches
+    usual = np.where(~space.inline & ~fiddly & is_plain, 40, 80)
+    if space.kind[0] != CORES.index("scalar"):  # but for wgmma, fragments are loaded beside the scratch
+        loading = np.where(several, 140, usual + 48 * space.inline)
+        return np.where(space.kind == CORES.index("wgmma"), usual - scratch_registers(problem, space), loading)
+    is_lean = type(operator) is Product and weight < 8 and not problem.reductions
+    is_lean &= {*problem.a.dtypes, *problem.b.dtypes} == {f32}
+    is_light = problem.accumulator.itemsize == 4 and several and weight <= HEAVY
+    return np.where(space.specialised & is_lean | space.pack & is_light, 80, 140)
 
 
 def widest_wgmma(schedule: Schedule) -> int:

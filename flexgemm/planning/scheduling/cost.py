@@ -1,11 +1,10 @@
 """A model of time, in microseconds, for a whole space of schedules at once.
 
 A block takes steps along K, each bound by its arithmetic or by its loads, and then runs its epilogue. The GPU's rates
-set the scale. The constants say how near to those a kernel comes; docs/schedules.md has how they were found.
+set the scale.
 """
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import attrs
@@ -13,43 +12,22 @@ import numpy as np
 
 from ...backends import Target
 from ...kernels.routes_in import vector_bytes
-from ...kernels.streaming import LEAST_STEPS, MAX_PARTS, Cuts
-from ...kernels.writer import HEAVY
+from ...kernels.streaming import Cuts
 from ...lang import Tensor, ceil_div
-from ...lang.dtypes import f32, f64
-from ...operators import Product
 from ..problem import Matrix, Problem, Source
-from .budgets import LEAST_SPARE, accumulator_registers, merging_registers, needed_registers
-from .space import Space
+from ..routing import has_whole_rows
+from . import constants as c
+from .budgets import LEAST_SPARE, comfortable_registers, needed_registers
+from .roofline import stored_size, term_times
+from .space import MAX_STAGES, Space
 
-LINE = 128  # bytes; loads are counted in lines
-WGMMA, MMA, DMMA, SCALAR = range(4)  # the arrays have a constant for each core
-SLOWDOWN = np.array([1.296, 1.42, 1.167, 1.396])  # of a large tile from the peak, with the whole GPU under load
-SMALL = np.array([16.0, 64, 5, 48])  # 128 x n is slower by this times (1 / n - 1 / 192)
-OWN_LOADS = np.array([1, 1, 1.28, 1.08])  # in the multistage loop, where the threads that multiply also load
-INLINE, INLINE_ELEMENT, UNPACK_ELEMENT = 0.01, 4.5e-6, 2.1e-5  # a share of a step; for each instruction, and each code
-IDLE_SPEEDUP = 0.41  # the clock is that much faster when the other SMs are idle
-STEP_FLOOR = 0.143
-SM_LINE, L2_SLOWDOWN = 1.08e-3, 0.6  # a line through one SM's port
-MISALIGNED_SM, MISALIGNED_L2 = 1.59, (1.59, 1.24)  # rows that straddle lines; in L2, those aligned to 16, and to more
-MULTICAST = 0.6  # of the cost of loading a tile alone
-EPILOGUE, TRANSPOSED_EPILOGUE = 3.7e-5, 1.37  # for each element of a tile
-INSTRUCTION, OPERAND, FOLD, FOLD_DOWN = 6e-6, 6e-5, 4e-5, 1.5e-4  # further, for each of these that an element has
-SPILLS = 2
-PAUSES = 1.5  # in ping-pong, if a team stops between its products, for no other multiplies meanwhile
-ACROSS = 1.05  # the scalar core's loop is scheduled worse if only its left operand runs along K
-UNEVEN = 1.1  # neighbours with different K ranges drift apart, and no longer share their loads
-LAUNCH, CLUSTER_LAUNCH, FILL_LINE = 1.0, 0.03, 4e-3
-PACK_LAUNCH, GATHER_STEP, GATHER_ELEMENT = 6.0, 0.6, 1e-4  # a second launch costs the host more than the GPU
-MERGE, MERGE_TRIP = 1.5, 0.6  # for a shared K: once, and for each batch of loads
-UNUSED = 0.25  # what packing's unwritten parts count for: their blocks still start, and they still take up memory
-MEMORY_SLOWDOWN = 1.155
-LONGEST_SHARED = 2**22  # steps, so that those of all the shared tiles can be counted
+LINE = 128
+PATCH_BYTES = 4096  # about what each warp takes of shared memory
 
 
-def _soft_max(*times: Any, power: int) -> Any:
+def _soft_max(*times: Any) -> Any:
     """Limits that are close to each other interfere."""
-    return sum(time**power for time in times) ** (1 / power)
+    return np.cbrt(sum(time * time * time for time in times))
 
 
 def _alignment(view: Tensor | None, inner: int) -> int:
@@ -62,37 +40,14 @@ def _size(matrix: Matrix) -> int:
     return sum(dtype.itemsize for dtype in matrix.dtypes)
 
 
-def _stored_size(matrix: Matrix) -> float:
-    """The bytes that are read for an element of an operand."""
-    reads = (node.dtype.itemsize for node in matrix.formula.nodes if node.op == "read")
-    return matrix.codes.bits / 8 if matrix.codes else max(reads, default=0)
-
-
 def _making(matrix: Matrix, source: Source) -> float:
     """The time to make one element in registers. What `ldmatrix` cannot load takes instructions of its own."""
     if source.formula is None:
-        return UNPACK_ELEMENT * source.bits / 4
+        return c.UNPACK_ELEMENT * source.bits / 4
     size, made = source.view.dtype.itemsize, matrix.dtypes[0].itemsize
     loading = 0 if size == made and (matrix.inner or size == 2) else {1: 14, 2: 5, 4: 3}.get(made, 3)
     placed = source.formula.instructions - source.formula.weight  # those on the coordinates, which are 64-bit
-    return INLINE_ELEMENT * (loading + source.formula.weight + 4 * placed)
-
-
-def term_times(problem: Problem, target: Target) -> Any:
-    """For each core, one term of the product at the whole GPU's peak."""
-    rates, total = target.rates, problem.accumulator
-    products = max(problem.operator.products, len(problem.a.dtypes), len(problem.b.dtypes))
-    scalar = rates.double if total == f64 else rates.single * 4 / total.itemsize
-    tensor = 2 / problem.b.dtypes[0].itemsize
-    return 2e-6 * products / np.array([rates.wgmma * tensor, rates.mma * tensor, rates.dmma, scalar])
-
-
-def roofline(problem: Problem, target: Target) -> tuple[float, float]:
-    """The times that the fastest core's arithmetic, and the least traffic to memory, would take at their peaks."""
-    cores = [core for core in problem.tensor_cores if core != "wgmma" or target.has_wgmma]
-    term = term_times(problem, target)[{"wgmma": WGMMA, "mma": MMA, "dmma": DMMA}[cores[0]] if cores else SCALAR]
-    moved = sum(math.prod(x.distinct_shape) * _stored_size(x) for x in (problem.a, problem.b, *problem.results))
-    return math.prod(problem.shape) * problem.k * problem.operator.rounds * term, moved / target.rates.memory / 1e6
+    return c.INLINE_ELEMENT * (loading + source.formula.weight + 4 * placed)
 
 
 @attrs.define
@@ -113,94 +68,68 @@ class Model:
 
     def __init__(self, problem: Problem, target: Target, space: Space) -> None:
         self.problem, self.target, self.space = problem, target, space
-        self.byte = MEMORY_SLOWDOWN / target.rates.memory / 1e6
-        self.loads, self.density, self.uneven, tiles = Loads(), 1.0, False, math.prod(problem.batch)
+        self.byte = c.MEMORY_SLOWDOWN / target.rates.memory / 1e6
+        self.loads, tiles = Loads(), math.prod(problem.batch)
+        self.density: Any = 1.0
+        self.unevenness: Any = 1.0
         for operand, matrix in enumerate((problem.a, problem.b)):
-            pairs: Any = space.tile[:2], space.cluster, space.cluster[::-1]
-            extent, blocks, sharers = (np.where(space.swap == operand, x, y) for x, y in pairs)
-            self._load(operand, matrix, extent, sharers, density := self._density(operand, extent * blocks))
-            tiles = tiles * ceil_div(matrix.shape[-2], extent * blocks)
+            extent, blocks, sharers = space.operands[operand]
+            count, density = ceil_div(matrix.shape[-2], span := extent * blocks), self._density(operand, span)
+            self._load(operand, matrix, extent, sharers, density, 1 - matrix.shape[-2] / np.maximum(count * span, 1))
+            tiles = tiles * count
             if problem.k_ranges[operand] is not None:
                 along = (space.cluster[0] > space.cluster[1]) ^ space.swap == operand
-                self.density, self.uneven = np.minimum(self.density, density), self.uneven | along & (density < 1)
+                self.density = np.minimum(self.density, density)
+                self.unevenness = np.maximum(self.unevenness, np.where(along & (density < 1), c.UNEVEN, 1))
         self.tiles, self.workers = np.maximum(tiles, 1), np.maximum(target.sms // space.cluster_blocks, 1)
         self.steps = np.ceil(problem.k * self.density / space.tile[2]).astype(int)
-        self.arithmetic = self._arithmetic()
-        self.epilogue = space.tile[0] * space.tile[1] * np.where(space.swap, *map(self._epilogue, (True, False)))
+        self.latency, shallowness = self._pipeline()
+        self.arithmetic, (work, stores) = self._arithmetic() * shallowness, self._epilogue()
+        self.epilogue, self.hidden = work + stores, np.maximum(work + stores, c.HALF_TEAM * stores)
+        self.start = np.where(space.specialised, c.TMA_LAUNCH, c.ASYNC_LAUNCH) + self.loads.lines * c.FILL_LINE
+        self.start += c.CLUSTER_LAUNCH * (space.cluster_blocks > 1)
+        results = sum(math.prod(x.distinct_shape) * _size(x) for x in set(problem.results))
+        self.memory = c.MEMORY_LAUNCH + self.loads.memory + results * self.byte
         spare = space.register_limit - needed_registers(problem, space)
-        self.handicap = np.where(spare < LEAST_SPARE, np.inf, np.where(spare < self._spare_registers(), SPILLS, 1))
-
-    def ranking(self) -> Iterator[tuple[int, int, int, float]]:
-        """Places in the space, each with a `split`, a `stream` and a time, from the fastest on."""
-        wanted, everything = self.space.wanted, np.arange(len(self.tiles))
-        choices = [
-            everything,
-            np.full_like(everything, wanted.split or 1),
-            np.full_like(everything, wanted.stream or 0),
-        ]
-        times = self.times(slice(None), wanted.split or 1, wanted.stream or 0)
-        if self.problem.is_divisible and not self.problem.is_retry and wanted.split is None and not wanted.stream:
-            sharing = self._sharing(times)
-            choices = [np.concatenate(pair) for pair in zip(choices, sharing, strict=True)]
-            times = np.concatenate([times, self.times(*sharing)])
-        yield self._chosen(choices, times, first := int(times.argmin()))  # as a rule, no other is asked for
-        yield from (self._chosen(choices, times, at) for at in times.argsort(kind="stable") if at != first)
-
-    @staticmethod
-    def _chosen(choices: list[Any], times: Any, at: int) -> tuple[int, int, int, float]:
-        place, split, stream = (int(column[at]) for column in choices)
-        return place, split, stream, float(times[at])
-
-    def _sharing(self, times: Any) -> list[Any]:
-        """The ways to share K, for schedules that leave SMs idle and might win if they did not."""
-        space, filled = self.space, self.tiles / (ceil_div(self.tiles, self.workers) * self.workers)
-        hopeful = (times * filled < 1.2 * times.min()) & (filled < 0.97) & space.pack & ~space.pingpong
-        hopeful &= (space.kind != MMA) | (needed_registers(self.problem, space) <= 96)  # or it would spill
-        at = np.flatnonzero(hopeful & (self.steps >= 2 * LEAST_STEPS) & (self.steps < LONGEST_SHARED))
-        tiles, workers = self.tiles[at], self.workers[at]
-        most = np.minimum(np.minimum(workers // tiles, self.steps[at] // LEAST_STEPS), MAX_PARTS)
-        streams = space.specialised[at] & (2 * tiles > workers) & (space.wanted.stream is None)
-        streams &= not any(self.problem.k_ranges)  # tiles are dealt out as though each had all of K
-        ways = [(most // x > 1, most // x, 0) for x in (1, 2, 4)] + [
-            (streams, 1, 1),
-            (streams & (tiles > workers), 1, 2),
-        ]
-        return list(np.concatenate([np.stack(np.broadcast_arrays(at, *way))[:, kept] for kept, *way in ways], axis=1))
+        self.surplus = spare - comfortable_registers(problem, space)  # of registers
+        self.handicap = np.where(spare < LEAST_SPARE, np.inf, np.where(self.surplus < 0, c.SPILLS, 1))
 
     def times(self, at: Any, split: Any, stream: Any) -> Any:
         """For these places in the space."""
         problem, space, loads, sms = self.problem, self.space, self.loads, self.target.sms
 
         def of(x: Any) -> Any:
-            return x[at] if np.ndim(x) else x
+            return x[at] if isinstance(x, np.ndarray) else x
 
         tiles, workers, steps, blocks = map(of, (self.tiles, self.workers, self.steps, space.cluster_blocks))
-        waves = np.where(of(self.density) < 1, np.maximum(1, tiles / workers + 0.5), ceil_div(tiles, workers))
-        span, merging = waves * steps, 0
+        waves, used, merging = ceil_div(tiles, workers), tiles * blocks, 0
+        if any(problem.k_ranges):  # tiles end at odd times
+            waves = np.where(of(self.density) < 1, np.maximum(1, tiles / workers + 0.5), waves)
+        span = waves * steps
         if np.any(split > 1) or np.any(stream):
             cuts = Cuts.of(tiles, steps, workers, split, stream)
-            turns, whole = ceil_div(cuts.workers, workers), ceil_div(tiles - cuts.tiles, workers)
+            turns, whole = ceil_div(sharers := cuts.workers, workers), ceil_div(tiles - cuts.tiles, workers)
             span, waves = turns * cuts.length + whole * steps, ceil_div(cuts.tiles, workers) + whole
-            held = problem.sums * accumulator_registers(problem, space)
-            trips = np.maximum(of(held / merging_registers(problem, space, space.register_limit)), 1 / 8)
-            merging = turns * (MERGE + ceil_div(cuts.pitch, cuts.length) * trips * MERGE_TRIP)
-        busy = tiles * steps * blocks / np.maximum(span * sms, 1)
+            used, parts = (sharers + tiles - cuts.tiles) * blocks, ceil_div(cuts.pitch, cuts.length)
+            size = of(space.area) * (problem.sums * problem.types.accumulator.itemsize)
+            stores = size * c.MERGE_STORE * np.minimum(1, sharers * blocks / sms)
+            merging = (parts > 1) * turns * (c.MERGE + stores + parts * (c.MERGE_PART + size * c.MERGE_LOAD))
+            span = span * np.where(stream, c.STREAMING, 1)
+        idle = 1 - np.minimum(tiles * steps * blocks / np.maximum(span * sms, 1), 1)
 
-        step = _soft_max(of(self.arithmetic), of(loads.port), of(loads.shared) * busy, STEP_FLOOR, power=12)
-        step = step * (1 - IDLE_SPEEDUP * np.maximum(0, 1 - busy * waves))
-        main = problem.operator.rounds * span * (step + of(loads.gathering)) * np.where(of(self.uneven), UNEVEN, 1)
-        epilogue = of(self.epilogue)
-        # In ping-pong, half as many warps run each epilogue, but under the other team's products.
-        turn = main / waves * np.where((of(loads.making) > 0) | bool(problem.operator.scratch), PAUSES, 1)
-        running = np.where(
-            of(space.pingpong),
-            turn + 1.5 * epilogue + (waves - 1) * np.maximum(turn, epilogue),
-            main + waves * epilogue,
+        alone = ~of(space.specialised) & (used <= sms)
+        arithmetic = of(self.arithmetic) * (1 - c.IDLE_SPEEDUP[of(space.kind)] * idle)
+        arithmetic *= np.where(alone, c.ALONE[of(space.kind)], 1)
+        shared = of(loads.shared) * (1 - idle * np.where(2 * used > sms, 1 - c.CROWDING, 1))
+        step = _soft_max(arithmetic, of(loads.port), shared, of(self.latency) * (1 + alone), c.STEP_FLOOR)
+        main, epilogue = (
+            span * (step + of(loads.gathering)) * (problem.operator.rounds * of(self.unevenness)),
+            of(self.epilogue),
         )
-        start = LAUNCH + of(loads.lines) * FILL_LINE + CLUSTER_LAUNCH * (blocks > 1)
-        results = sum(math.prod(x.distinct_shape) * _size(x) for x in set(problem.results)) * self.byte
-        total = _soft_max(start + running * of(self.handicap) + merging, 2 + of(loads.memory) + results, power=4)
-        return of(loads.packing) + total
+        turn = main / waves * np.where((of(loads.making) > 0) | bool(problem.operator.scratch), c.PAUSES, 1)
+        in_turns = turn + epilogue + (waves - 1) * np.maximum(turn * c.TAKING_TURNS, of(self.hidden))
+        running = np.where(of(space.pingpong), in_turns, main + waves * epilogue) * of(self.handicap)
+        return of(loads.packing) + _soft_max(of(self.start) + running, of(self.memory)) + merging
 
     def _density(self, operand: int, spans: Any) -> Any:
         """The share of K that is not skipped, for so many rows of A or of B. It is a mean over a sample."""
@@ -217,75 +146,88 @@ class Model:
         start, stop = (np.clip(end, 0, problem.k) for end in (ends[0], ends[1] + 1))
         return np.broadcast_to(np.maximum(stop - start, 0), first.shape).mean(0)[places] / problem.k
 
-    def _load(self, operand: int, matrix: Matrix, extent: Any, sharers: Any, density: Any) -> None:
+    def _load(self, operand: int, matrix: Matrix, extent: Any, sharers: Any, density: Any, overhang: Any) -> None:
         """Add an operand's part to the loads."""
         space, loads, depth = self.space, self.loads, self.space.tile[2]
-        size, stored, elements = _size(matrix), _stored_size(matrix), math.prod(matrix.distinct_shape)
-        inner = np.where((space.kind <= MMA) & (matrix.dtypes[0].itemsize != 2), 1, matrix.inner)
-        alignment = np.where(inner == matrix.inner, min(_alignment(view, matrix.inner) for view in matrix.views), 0)
+        size, stored, elements = _size(matrix), stored_size(matrix), math.prod(matrix.distinct_shape)
+        inner: Any = matrix.inner
+        alignment: Any = min(_alignment(view, inner) for view in matrix.views)
         loaded: Any = size
+        if matrix.dtypes[0].itemsize != 2 and not inner:  # see `tile_inner`
+            inner, alignment = space.kind <= c.MMA, np.where(space.kind <= c.MMA, 0, alignment)
         if space.traits.sources[operand] and matrix.source:
             made = space.inline & (space.swap == operand)
-            loaded, inner, alignment = (
-                np.where(made, x, y) for x, y in ((stored, size), (matrix.inner, inner), (LINE, alignment))
-            )
+            loaded, inner = np.where(made, stored, size), np.where(made, matrix.inner, inner)
+            alignment = np.where(made, LINE, alignment)
             loads.making = loads.making + made * extent * depth * _making(matrix, matrix.source)
-        if alignment.min() < 16:
+        if np.min(alignment) < 16:
             packed = (alignment < np.where(space.specialised, 16, 4)) & space.pack
-            moved = (density + (1 - density) * UNUSED) * (matrix.rounds + max(stored / size, 0.5)) * elements * size
-            loads.packing = loads.packing + packed * (PACK_LAUNCH * (loads.packing == 0) + moved * self.byte)
+            moved = (density + (1 - density) * c.UNUSED) * (matrix.rounds + max(stored / size, 0.5)) * elements * size
+            loads.packing = loads.packing + packed * (c.PACK_LAUNCH * (loads.packing == 0) + moved * self.byte)
             alignment = np.where(packed, LINE, alignment)
-            gathering = GATHER_STEP + extent * depth * GATHER_ELEMENT * matrix.rounds
+            gathering = c.GATHER_STEP + extent * depth * c.GATHER_ELEMENT * matrix.rounds
             loads.gathering = loads.gathering + (alignment < 4) * gathering
         loads.memory = loads.memory + density * elements * loaded * self.byte
 
-        row = np.ceil(extent * loaded).astype(int)
-        padded = (inner == 0) & (row > LINE // 2)  # its rows run across K, in panels that are loaded whole
-        lines = np.where(padded, ceil_div(row, LINE), row / LINE) * depth
-        alignment = np.where(padded, np.minimum(alignment, row & -row), alignment)
-        loads.lines, lines = loads.lines + lines, lines * np.where(sharers > 1, MULTICAST, 1)
-        loads.port = loads.port + lines * SM_LINE * np.where(alignment < LINE, MISALIGNED_SM, 1)
-        line = L2_SLOWDOWN * LINE * self.target.sms / self.target.rates.cache / 1e6
-        loads.shared = loads.shared + lines * line * np.where(
-            alignment < LINE, np.where(alignment < 32, *MISALIGNED_L2), 1
+        lines = extent * depth * (loaded / LINE)
+        if not np.all(inner):  # its rows run across K, in panels that are loaded whole
+            row = np.ceil(extent * loaded).astype(int)
+            padded = (inner == 0) & (row > LINE // 2)
+            lines = np.where(padded, ceil_div(row, LINE) * depth, lines)
+            alignment = np.where(padded, np.minimum(alignment, row & -row), alignment)
+        tma = c.TMA_LINE * np.where(alignment < LINE, c.MISALIGNED_TMA, 1)
+        cache = np.where(alignment < 32, c.BARELY_ALIGNED_L2, np.where(alignment < LINE, c.MISALIGNED_L2, 1))
+        cache = cache * (c.L2_SLOWDOWN * LINE * self.target.sms / self.target.rates.cache / 1e6)
+        loads.lines, loads.port = (
+            loads.lines + lines,
+            loads.port + lines * np.where(space.specialised, tma, c.ASYNC_LINE),
+        )
+        loads.shared = loads.shared + lines * cache * np.where(sharers > 1, c.MULTICAST, 1) * (
+            1 + c.OVERHANG * overhang
         )
 
     def _arithmetic(self) -> Any:
         """The time of one step's products."""
         problem, space, making = self.problem, self.space, self.loads.making
-        (rows, columns, depth), kind = space.tile, space.kind
-        size = np.where(kind == WGMMA, rows * columns / 128, 2 / (1 / rows + 1 / columns))
-        time = rows * columns * depth * (term_times(problem, self.target) * SLOWDOWN * self.target.sms)[kind]
-        time *= (1 + SMALL[kind] * np.maximum(0, 1 / size - 1 / 192)) * np.where(space.specialised, 1, OWN_LOADS[kind])
-        if problem.a.inner != problem.b.inner:
-            time *= np.where((kind == SCALAR) & (space.swap == problem.b.inner), ACROSS, 1)
-        return np.where(making > 0, np.hypot(time * (1 + INLINE), making), time) if np.ndim(making) else time
-
-    def _arrays(self) -> list[Tensor]:
-        return [x for x in self.problem.epilogue.arguments if isinstance(x, Tensor)]
-
-    def _epilogue(self, swap: bool) -> float:
-        """The time for one element of a tile."""
-        problem = self.problem
-        stores = sum(
-            EPILOGUE * max(1, _size(result) / 2) ** 0.75 * (1 if result.inner ^ swap else TRANSPOSED_EPILOGUE)
-            for result in problem.results
+        (rows, columns, depth), (down, across), kind = space.tile, space.warps, space.kind
+        fragments = np.where(
+            kind == c.WGMMA, np.maximum(0, 128 / space.area - 1 / 192), (down / rows + across / columns) / 2
         )
-        folds = sum(FOLD if x.shape[-1 - swap] != problem.shape[-1 - swap] else FOLD_DOWN for x in problem.reductions)
-        operands = sum(x.ndim > 1 and min(x.shape[-2:]) > 1 for x in self._arrays()) * OPERAND
-        each = stores + folds + max(0, problem.epilogue.weight - 1) * INSTRUCTION + operands
-        return float(each * (problem.operator.accumulators + problem.operator.scratch))
+        time = space.area * depth * (term_times(problem, self.target) * c.SLOWDOWN * self.target.sms)[kind]
+        time *= (1 + c.SMALL[kind] * fragments) * np.where(space.specialised, 1, c.OWN_LOADS[kind])
+        if problem.a.inner != problem.b.inner and kind[0] == c.SCALAR:
+            time *= np.where(space.swap == problem.b.inner, c.ACROSS, 1)
+        return np.where(making > 0, np.hypot(time * (1 + c.INLINE), making), time) if np.ndim(making) else time
 
-    def _spare_registers(self) -> Any:
-        """What a thread needs beside its accumulators and its scratch, if it is not to spill."""
-        problem, space, operator, weight = self.problem, self.space, self.problem.operator, self.problem.epilogue.weight
-        several = operator.accumulators + operator.scratch > 1
-        is_plain = not self._arrays() and weight < 8 and [_size(x) for x in problem.results] in ([], [1], [2])
-        usual = np.where(~space.inline & is_plain, 40, 80)
-        is_lean = type(operator) is Product and weight < 8 and not problem.reductions
-        is_lean &= {*problem.a.dtypes, *problem.b.dtypes} == {f32}
-        is_light = problem.accumulator.itemsize == 4 and several and weight <= HEAVY
-        scalar = np.where(space.specialised & is_lean | space.pack & is_light, 80, 140)
-        scratch = needed_registers(problem, space) - operator.accumulators * accumulator_registers(problem, space)
-        # But for wgmma, fragments are loaded beside the scratch.
-        return np.choose(space.kind, [usual - scratch, *((80, 140) if several else (usual, usual)), scalar])
+    def _pipeline(self) -> tuple[Any, Any]:
+        """The least time for a step, given the stages in flight; and how much too few slow it anyway."""
+        space, lagging = self.space, (self.space.kind == c.WGMMA) & (not self.problem.operator.scratch)
+        room = (self.target.shared_bytes - (space.team_warps << space.pingpong) * PATCH_BYTES) // (
+            self.loads.lines * LINE
+        )
+        most = np.where(space.specialised, MAX_STAGES["specialised"], MAX_STAGES["multistage"])
+        stages = np.maximum(space.wanted.stages or np.minimum(room, most), 2)
+        blocks = 2 - space.specialised  # on an SM
+        return c.LATENCY / (stages - 1) / blocks, np.where(lagging & (stages < 4), c.SHALLOW, 1)
+
+    def _epilogue(self) -> tuple[Any, Any]:
+        """For one tile, the time of its arithmetic, and that of its stores."""
+        problem, space, operator = self.problem, self.space, self.problem.operator
+        arrays = sum(isinstance(x, Tensor) and x.ndim > 1 and min(x.shape[-2:]) > 1 for x in problem.epilogue.arguments)
+        each = max(0, problem.epilogue.weight - 1) * c.INSTRUCTION + arrays * c.OPERAND
+
+        results = [(x, max(1, _size(x) / 2) * (1 if has_whole_rows(x) else c.PREDICATED)) for x in problem.results]
+
+        def element(swap: bool) -> list[list[float]]:
+            stores = (cost * (1 if x.inner ^ swap else c.TRANSPOSED) for x, cost in results)
+            folds = (
+                c.FOLD if x.shape[-1 - swap] != problem.shape[-1 - swap] else c.FOLD_DOWN for x in problem.reductions
+            )
+            return [[each + sum(folds)], [c.EPILOGUE * sum(stores)]]
+
+        elements = (
+            space.area * (operator.accumulators + operator.scratch) * np.where(space.specialised, 1, c.OWN_STORES)
+        )
+        work, stores = elements * np.where(space.swap, element(True), element(False))
+        widest = max((x.dtypes[0].itemsize for x in problem.results), default=1)
+        return work, c.EPILOGUE_START + stores * np.where(space.tile[1] // space.warps[1] * widest % LINE, c.NARROW, 1)

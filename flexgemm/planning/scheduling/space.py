@@ -20,6 +20,7 @@ from .rules import MAX_TILE, UNIT
 
 ROW_BYTES = {"wgmma": 128, "mma": 64, "dmma": 128, "scalar": 128}  # along K, in a stage
 DEEP_ROWS = 192  # a tile's rows and columns, up to which four stages of twice that depth fit
+MAX_STAGES = {"specialised": 8, "multistage": 3}
 BAND_ELEMENTS = 2048  # about the side of the square that one wave of large tiles covers
 
 
@@ -51,21 +52,20 @@ def blockings(core: str) -> Iterator[tuple[tuple[int, int], tuple[int, int], boo
     warp's fragments, so a warp's share is about square. `Swap` gives the transposes.
     """
     if core == "wgmma":
-        teams = [
-            ((4 * groups // (1 + turns), 1), turns) for groups, turns in ((1, False), (2, False), (2, True), (3, False))
-        ]
+        teams = [((4, 1), False), ((8, 1), False), ((4, 1), True), ((12, 1), False)]
         shares = list(itertools.product((UNIT, 2 * UNIT), (UNIT, *range(2 * UNIT, MAX_TILE + 1, 2 * UNIT))))
-    else:
-        teams = [(grid, False) for grid in ((4, 1), (2, 2), (4, 2))]
-        sides = UNIT, 2 * UNIT, 3 * UNIT, 4 * UNIT, 8 * UNIT
-        shares = [(m, n) for m, n in itertools.product(sides, repeat=2) if m & m - 1 == 0 and m <= 2 * n <= 8 * m]
+    else:  # with mma, two blocks of four warps on an SM do better than one of eight, which all wait at one barrier
+        teams = [(grid, False) for grid in ((4, 1), (2, 2), *[(4, 2)] * (core != "mma"))]
+        widths = UNIT, 2 * UNIT, 3 * UNIT, 4 * UNIT, 8 * UNIT
+        heights = UNIT, 2 * UNIT, *[4 * UNIT] * (core == "mma")
+        shares = [(m, n) for m, n in itertools.product(heights, widths) if m <= 2 * n <= 8 * m]
     for (warps, pingpong), (m, n) in itertools.product(teams, shares):
         tile, loop = (m * warps[0], n * warps[1]), "specialised" if core == "wgmma" else "multistage"
         sketch, held = Schedule(loop=loop, warps=warps, pingpong=pingpong), m * n // WARP * (1 + (core == "dmma"))
-        alone = warps[0] == 4 and not pingpong and m > UNIT  # two warpgroups would share it
-        if core == "wgmma" and (alone or n > widest_wgmma(sketch)):
-            continue
-        if max(tile) <= MAX_TILE and held <= register_limit(sketch) - LEAST_SPARE:
+        # One warpgroup would leave the SM idle, and is only for tiles that two cannot share.
+        alone = sketch.teams * sketch.team_warps == 4 and {"wgmma": m, "mma": 0}.get(core, max(m, n)) > UNIT
+        too_wide = core == "wgmma" and n > (8 * m if pingpong else widest_wgmma(sketch))
+        if max(tile) <= MAX_TILE and held <= register_limit(sketch) - LEAST_SPARE and not (alone or too_wide):
             yield tile, warps, pingpong
 
 
@@ -93,7 +93,7 @@ def _rows(traits: Traits, wanted: Schedule) -> Iterator[tuple[Any, ...]]:
         loops = ["specialised"] * (traits.hopper and core != "mma") + ["multistage"] * (core != "wgmma")
         for loop in either("loop", *loops or ["specialised"]):
             specialised = loop == "specialised"
-            clusters = either("cluster", (1, 1), *[(2, 1), (1, 2)] * (specialised and core != "scalar"))
+            clusters = either("cluster", (1, 1), *[(2, 1), (1, 2)] * (specialised and core == "wgmma"))
             packs = either("pack", True, *[False] * (not specialised))
             ways = [
                 (*cluster, swap, pack, inline)
@@ -110,29 +110,38 @@ def _rows(traits: Traits, wanted: Schedule) -> Iterator[tuple[Any, ...]]:
                     yield from ((CORES.index(core), specialised, *tile, *warps, pingpong, limit, *way) for way in ways)
 
 
+@attrs.define(eq=False, slots=False)
 class Space:
     """It has a `Schedule`'s attributes, with an array for each number. It has no stages, nor shared K."""
 
-    def __init__(self, traits: Traits, wanted: Schedule) -> None:
-        self.traits, self.wanted = traits, wanted
-        self.table = np.array(list(dict.fromkeys(_rows(traits, wanted))))
+    traits: Traits
+    wanted: Schedule
+    table: Any
+
+    def __attrs_post_init__(self) -> None:
         self.kind, specialised, m, n, k, down, across, pingpong, self.register_limit, *ways = self.table.T.copy()
         self.core, self.tile, self.warps, self.cluster = np.array(CORES)[self.kind], (m, n, k), (down, across), ways[:2]
         self.specialised, self.pingpong, self.swap, self.pack, self.inline = (
             x.astype(bool) for x in (specialised, pingpong, *ways[2:])
         )
-        self.team_warps, self.cluster_blocks = down * across, ways[0] * ways[1]
+        self.team_warps, self.cluster_blocks, self.area = down * across, ways[0] * ways[1], m * n
+        # For A, and for B: its rows in a tile, the blocks that lie along those, and the blocks that share its tile.
+        pairs = (m, n), self.cluster, self.cluster[::-1]
+        self.operands: Any = [[np.where(self.swap == operand, x, y) for x, y in pairs] for operand in (0, 1)]
 
     def schedule(self, at: int, split: int, stream: int) -> Schedule:
+        """With two stages, unless others are wanted."""
         kind, specialised, m, n, k, down, across, pingpong, _, *cluster, swap, pack, inline = self.table[at].tolist()
         fields = {
             "loop": "specialised" if specialised else "multistage", "core": CORES[kind], "tile": (m, n, k),
-            "warps": (down, across), "cluster": cluster, "pingpong": bool(pingpong), "zorder": False, "split": split,
+            "warps": (down, across), "stages": 2, "cluster": cluster, "pingpong": bool(pingpong),
+            "band": max(1, BAND_ELEMENTS // (m, n)[band_axis(cluster)]), "zorder": False, "split": split,
             "stream": stream, "swap": bool(swap), "pack": bool(pack), "inline": bool(inline), "vector": 16,
             "shared": Swizzled(),
         }  # fmt: skip
-        schedule = Schedule(**fields | self.wanted.given)
-        return attrs.evolve(schedule, band=schedule.band or max(1, BAND_ELEMENTS // (m, n)[band_axis(schedule)]))
+        return Schedule(**fields | self.wanted.given)
 
 
-space_of = functools.lru_cache(maxsize=256)(Space)
+@functools.lru_cache(maxsize=256)
+def space_of(traits: Traits, wanted: Schedule) -> Space:
+    return Space(traits, wanted, np.array(list(dict.fromkeys(_rows(traits, wanted)))))
