@@ -130,9 +130,9 @@ def tuned(
         target = device_for_host_arrays().target
         if source is not None:
             store.add(target, store.read(source, target))
-        findings = store.stored(target)
         if export is not None:
-            store.write(export.resolve(), target, findings)
+            store.export(target, export)
+        findings = store.stored(target)
         for description, schedule in findings.winners.items():
             typer.echo(f"{description}\n    {schedule}")
         typer.echo(

@@ -1,6 +1,7 @@
 """The kernel spec."""
 
 import functools
+import numbers
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,7 +12,7 @@ from .backends.emulator import EMULATOR
 from .calling.arguments import Arguments
 from .calling.dispatch import call
 from .plan import Plan, Tuned
-from .planning.scheduling.derivations import refusal
+from .planning.scheduling.derivations import refusal, rewritten
 from .planning.scheduling.rules import Rule
 from .planning.spec import Spec
 from .reference import reference
@@ -63,7 +64,7 @@ class Gemm(Spec):
         pinned = attrs.evolve(self, schedule=lowered.passes[0].schedule) if len(lowered.passes) == 1 else self
         plan = Plan(pinned, lowered)
         for rule in _checked(rules):
-            plan = attrs.evolve(self, schedule=rule.apply(plan.schedule)).plan(a, b, *operands, out=out, arch=arch)
+            plan = attrs.evolve(self, schedule=rewritten(plan.schedule, rule)).plan(a, b, *operands, out=out, arch=arch)
             if objection := refusal(plan.schedule, plan.problem, plan.target, rule):
                 raise ValueError(f"schedule cannot be used: {objection}")
         return plan
@@ -80,7 +81,7 @@ class Gemm(Spec):
 
         from .tuning.search import tune
 
-        if not isinstance(budget, int | float) or not budget > 0:
+        if not isinstance(budget, numbers.Real) or not budget > 0:
             raise ValueError(f"budget must be a positive number of seconds, not {budget!r:.60}")
         arguments, console = Arguments.of(a, b, operands, self._fields, out).checked().resolved(), Console(stderr=True)
         arguments = arguments.uploaded(device_for_host_arrays()) if arguments.home().device is None else arguments

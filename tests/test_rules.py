@@ -21,6 +21,7 @@ def test_the_naive_product_uses_no_stage(rng):
     plan = checked_product(*operands(rng, 37, 21, 50), schedule=NAIVE)
     assert plan.resources.threads == 32 and plan.resources.blocks == 3 * 2
     assert plan.resources.shared_bytes <= 1024 and "cp.async" not in plan.source
+    assert checked_product(*operands(rng, 9, 9, 9), schedule=fg.Schedule(stages=0)).schedule.core == "scalar"
 
 
 def test_every_step_to_the_fastest_kernel_is_right(rng):
@@ -137,6 +138,9 @@ def test_a_users_rule_is_applied_and_may_object(rng):
         spec.plan(a, b, rules=[Deepen(), Deepen()])
     with pytest.raises(TypeError, match=r"instances of fg\.rules\.Rule"):
         spec.plan(a, b, rules=[Deepen])
+    forgetful = type("Forgetful", (rules.Rule,), {"apply": lambda self, schedule: None})
+    with pytest.raises(TypeError, match=r"what Forgetful\.apply returns must be an fg\.Schedule"):
+        spec.plan(a, b, rules=[forgetful()])
 
 
 @pytest.mark.parametrize(

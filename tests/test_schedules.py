@@ -210,12 +210,13 @@ def test_new_sizes_compile_nothing(rng):
     [
         ({"tile": (100, 64, 64)}, "multiples of 16"),
         ({"stages": 99}, "rule Pipeline, .* shared memory have room for"),
-        ({"stages": 0}, "rule Vectorise, .* at least 1 stage"),
+        ({"stages": 0, "vector": 8}, "rule Vectorise, .* at least 1 stage"),
         ({"core": "mma", "cluster": (2, 1)}, "need the specialised loop"),
         ({"core": "wgmma", "loop": "multistage"}, "needs the specialised loop"),
         ({"core": "mma", "tile": (256, 256, 32), "warps": (2, 2)}, "rule Block, .* need 512 registers"),
         ({"loop": "specialised", "shared": Padded()}, "cannot pad rows|needs sm_90a"),
         ({"tile": (64, 64)}, "3 positive ints"),
+        ({"stream": 2**62}, "up to 1,048,576"),
         ({"core": "fast"}, "wgmma"),
     ],
 )

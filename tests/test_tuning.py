@@ -150,6 +150,19 @@ def test_an_interrupted_search_keeps_what_it_found(rng, monkeypatch):
     assert planned(a, b) != before
 
 
+def test_a_bounded_search_leaves_unbounded_calls_alone(rng, monkeypatch):
+    a, b = operands(rng, 8, 8, 16384)
+    before = planned(a, b)
+    favour(monkeypatch, lambda schedule: schedule.split == 2)
+    tuned = fg.Gemm(workspace=0).tune(a, b, rules=[fg.rules.SplitK(2)])
+    assert before.shares_k and planned(a, b) == before and not any(x.schedule.shares_k for x in tuned.trials[0])
+
+
+def test_the_drawn_sums_do_not_overflow_an_exponential(rng):
+    a = rng.random((16, 512), "f4") / 16
+    assert fg.Gemm(epilogue=lambda acc: np.log1p(np.exp(acc))).tune(a, a.T, budget=1e-9).trials[0]
+
+
 def test_a_spent_budget_ends_the_search_and_bad_input_is_refused(rng):
     a, b = operands(rng, 24, 24, 24)
     assert len(fg.Gemm().tune(a, b, budget=1e-9).trials[0]) == 1
@@ -197,6 +210,8 @@ def test_a_damaged_or_foreign_store_is_ignored_and_kept(old, new, path, rng):
     text, (a, b) = stored_as(path, lambda text: text.replace(old, new)), operands(rng, 24, 32, 40)
     with pytest.warns(RuntimeWarning, match="is not a tuning store for this GPU: .* ignored"):
         assert planned(a, b) != SLOW
+    (backup := path.with_name("backup")).write_text("kept")
+    assert flexgemm("tuned", "--export", backup).exit_code == 1 and backup.read_text() == "kept"
     with pytest.warns(RuntimeWarning, match="moved to"):
         remember(a, b)
     assert planned(a, b) == SLOW and [x.read_bytes() for x in path.parent.glob("unread-*/*")] == [text]
@@ -230,6 +245,7 @@ def test_the_command_line_tunes_exports_and_imports(path, tmp_path):
     exported.write_text("[]")
     for arguments, message in [
         (["tuned", "--import", exported], "is not a tuning store"),
+        (["tuned", "--export", path], "is the store itself"),
         (["tune", "24x32"], "is not a shape"),
         (["tune", "8x8x8", "--dtype", "text"], "--dtype has type"),
     ]:

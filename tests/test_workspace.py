@@ -59,6 +59,13 @@ def test_with_no_room_nothing_is_packed(dtype, precision):
         assert spec.plan(x, x, arch="sm_90a").workspace_bytes == 0
 
 
+@pytest.mark.parametrize("schedule", [None, fg.Schedule(core="wgmma"), fg.Schedule(pack=True)], ids=str)
+def test_with_no_room_k_is_not_shared(schedule):
+    x = np.zeros((64, 2**16), "f2")
+    plans = (fg.Gemm(workspace=bound, schedule=schedule).plan(x, x.T, arch="H100") for bound in (None, 0))
+    assert [(plan.schedule.shares_k, plan.schedule.core) for plan in plans] == [(True, "wgmma"), (False, "wgmma")]
+
+
 def test_a_bound_that_cannot_be_kept_is_refused(rng):
     a = small(rng, (64, 64))
     with pytest.raises(ValueError, match=r"workspace is 10 bytes, which is too few"):

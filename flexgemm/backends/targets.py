@@ -1,6 +1,5 @@
 """What planning knows of a GPU: its limits, and its rates."""
 
-import math
 from typing import Any
 
 import attrs
@@ -10,8 +9,8 @@ HOPPER_MMA = 0.65  # the share of the tensor cores' rate that `mma.sync` reaches
 
 
 def _rate(rates: Any, field: Any, value: Any) -> None:
-    if not (isinstance(value, int | float) and 0 < value < math.inf):
-        raise ValueError(f"the rate {field.name} must be a positive number, not {value!r:.60}")
+    if not (isinstance(value, int | float) and 1e-9 < value < 1e9):
+        raise ValueError(f"the rate {field.name} must be a number between 1e-9 and 1e9, not {value!r:.60}")
 
 
 @attrs.frozen(cache_hash=True)

@@ -150,8 +150,9 @@ class Arguments:
         check: Callable[[int], None] = lambda operations: None,
         findings: Findings | None = None,
     ) -> tuple[Posed, Lowered]:
-        """Within the spec's bound on the workspace, and the bytes `available`: whole, in panels, or with no packing.
+        """Within the spec's bound on the workspace, and the bytes `available`.
 
+        It is tried whole, in panels, with K not shared, and with no packing.
         `findings` stand in for those that are stored.
         """
         findings = findings or stored(target)
@@ -160,10 +161,11 @@ class Arguments:
         check(posed.job.operations)
         bound = int(min(target.memory_bytes // 4 if asked is None else asked, available))
         lowered = lower(posed.job, target, wanted, bound, findings)
-        if lowered.workspace_bytes > bound and wanted.pack is None:
-            frugal = Arguments(self.values | {"schedule": attrs.evolve(wanted, pack=False)})
+        shares = any(one.schedule.shares_k for one in lowered.passes) and not (wanted.split or wanted.stream)
+        frugal = Schedule(**({"split": 1, "stream": 0} if shares else {"pack": False}) | wanted.given)
+        if lowered.workspace_bytes > bound and frugal != wanted:
             with contextlib.suppress(ValueError):  # the rest of the schedule may not allow it
-                return frugal.planned(target, available, check, findings)
+                return Arguments(self.values | {"schedule": frugal}).planned(target, available, check, findings)
         if asked is not None and lowered.workspace_bytes > asked:
             raise ValueError(
                 f"workspace is {asked:,} bytes, which is too few for this product even in panels; "

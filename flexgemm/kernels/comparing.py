@@ -24,14 +24,14 @@ def _elements(x: Tensor) -> Iterator[Value]:
     return loop(as_value(_thread(), i64), x.shape[0], lang.block_count() * THREADS)
 
 
-def draw(x: Tensor, seed: Value) -> None:
-    """Integers up to 3, whose sums are exact in any order. Each keeps its sign, which a user's function may need."""
+def draw(x: Tensor, seed: Value, halvings: Value) -> None:
+    """0 to 3 of a power of two, whose sums are exact in any order. Signs are kept, as a user's function may need."""
     for i in _elements(x):
         bits: Any = i.astype(u32) + seed.view(u32)
         for _ in range(3):
             bits = (bits ^ bits >> 15) * np.uint32(0x9E3779B1)
         size = (bits >> 30).astype(np.float32)
-        x[i] = np.where(x[i] < 0, -size, size) if x.dtype in FLOATS else size
+        x[i] = np.where(x[i] < 0, -size, size) / (1 << halvings).astype(np.float32) if x.dtype in FLOATS else size
 
 
 def compare(x: Tensor, y: Tensor, findings: Tensor) -> None:

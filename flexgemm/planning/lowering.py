@@ -65,6 +65,7 @@ class Pass:
 @attrs.frozen(eq=False)
 class Lowered:
     target: Target
+    wanted: Schedule
     launches: tuple[Launch, ...]
     workspace_bytes: int
     passes: tuple[Pass, ...]
@@ -109,7 +110,7 @@ class _Lowering:
             else:
                 self.product(step, choose(step, self.target, wanted, findings.winner(step, wanted)))
         return Lowered(
-            self.target, tuple(self.launches), self.graph.workspace_bytes, tuple(self.passes), self.overflowing
+            self.target, wanted, tuple(self.launches), self.graph.workspace_bytes, tuple(self.passes), self.overflowing
         )
 
     def launch(self, function: Callable[..., None], blocks: int, count: int, *arguments: Any) -> None:

@@ -19,7 +19,7 @@ from ..planning.posing import Posed
 from ..reference import leaves, reference
 
 DRAWN, EXPECTED, TRIAL, TIMED = range(4)  # the copies; those that are timed come last, and are the caller's data
-MAX_COPIES = 4096
+MAX_COPIES, MAX_HALVINGS = 4096, 5
 # NumPy takes about a second for so many bytes of arrays; and for so many terms, of the ordinary product and of others.
 REFERENCE_BYTES, REFERENCE_TERMS = 2**26, {True: 2**34, False: 2**27}
 
@@ -45,7 +45,7 @@ class Place:
 
 
 class Scratch:
-    def __init__(self, arguments: Arguments, posed: Posed, cold: bool) -> None:
+    def __init__(self, arguments: Arguments, posed: Posed, k: int, cold: bool) -> None:
         """If `cold`, there are enough copies that the L2 cache has lost each before its next turn."""
         home = arguments.home()
         assert home.device is not None
@@ -67,7 +67,10 @@ class Scratch:
         for number in range(self.copies):
             self._copy(TIMED + number, DRAWN)
         floats = (x for at, x in self.places.items() if x.flat.dtype in FLOATS or at not in tensors)
-        self._launch([self._kernel(draw, x.flat, lang.Size(x.start % 2**31)) for x in floats], [self._at(DRAWN)])
+        halvings = lang.Size(min(k.bit_length() // 2, MAX_HALVINGS))  # so that sums stay small enough for `exp`
+        self._launch(
+            [self._kernel(draw, x.flat, lang.Size(x.start % 2**31), halvings) for x in floats], [self._at(DRAWN)]
+        )
 
     def _allocate(self, size: int) -> Any:
         return self.device.allocate(size, self.stream)

@@ -22,7 +22,7 @@ from ..plan import Trial
 from ..planning.lowering import Lowered, Pass
 from ..planning.scheduling import rules, store
 from ..planning.scheduling.choosing import predicted, ranked
-from ..planning.scheduling.derivations import refusal
+from ..planning.scheduling.derivations import refusal, rewritten
 from ..planning.scheduling.roofline import roofline
 from ..planning.scheduling.rules import Rule
 from .scratch import Scratch
@@ -58,9 +58,11 @@ def variations(schedule: Schedule) -> list[Rule]:
 class Search:
     """For one pass of a call. `best` is up to date after each batch."""
 
-    def __init__(self, arguments: Arguments, scratch: Scratch, one: Pass, known: store.Findings) -> None:
+    def __init__(
+        self, arguments: Arguments, scratch: Scratch, one: Pass, wanted: Schedule, known: store.Findings
+    ) -> None:
         self.arguments, self.scratch, self.known, self.problem = arguments, scratch, known, one.problem
-        self.wanted = arguments.values.get("schedule") or Schedule()
+        self.wanted = wanted
         self.key, self.target = store.description(one.problem, self.wanted), known.calibrated(scratch.device.target)
         self.seen, self.trials = {one.schedule}, list[Trial]()
         self.calls = min(math.ceil(SAMPLE / predicted(one.problem, self.target, one.schedule)), MAX_CALLS)
@@ -72,7 +74,11 @@ class Search:
 
     def _candidate(self, schedule: Schedule) -> Candidate:
         findings = self.known | store.Findings(winners={self.key: schedule})
-        return Candidate(schedule, self.arguments.planned(self.scratch.device.target, findings=findings)[1])
+        _, lowered = self.arguments.planned(self.scratch.device.target, findings=findings)
+        if lowered.wanted != self.wanted:
+            raise ValueError("it does not fit the workspace, and another was planned in its place")
+        self.scratch.reserve(lowered.workspace_bytes)
+        return Candidate(schedule, lowered)
 
     def batches(self, extra: Sequence[Rule]) -> Iterator[list[Schedule]]:
         """Each must be raced before the next is asked for."""
@@ -98,7 +104,7 @@ class Search:
 
     def _varied(self, steps: Sequence[Rule]) -> Iterator[Schedule]:
         for rule in steps:
-            schedule = rule.apply(self.best.schedule)
+            schedule = rewritten(self.best.schedule, rule)
             objection = refusal(schedule, self.problem, self.target) or refusal(
                 schedule, self.problem, self.target, rule
             )
@@ -128,7 +134,7 @@ class Search:
         for schedule in schedules:
             try:
                 candidate = self._candidate(schedule)
-            except ValueError:  # it does not fit the workspace
+            except (ValueError, MemoryError):  # its workspace is too large
                 continue
             sources = [printer.source(launch.kernel) for launch in candidate.lowered.launches]
             jobs[candidate] = [pool.submit(compiler.cubin, source, self.target.arch) for source in sources]
@@ -136,7 +142,6 @@ class Search:
 
     def _checked(self, candidates: Iterable[Candidate]) -> Iterator[tuple[Candidate, Program]]:
         for candidate in candidates:
-            self.scratch.reserve(candidate.lowered.workspace_bytes)
             if self.scratch.agrees(program := self.scratch.device.load(candidate.lowered.launches)):
                 yield candidate, program
             else:
@@ -158,12 +163,13 @@ def tune(
     """For each pass but the retries, all that were timed. The arrays are on a device."""
     started, device = time.monotonic(), arguments.home().device
     assert device is not None
-    known = store.stored(device.target)
+    with store.locked(device.target):  # if it cannot be written, say so before any time is spent
+        known = store.stored(device.target)
     posed, lowered = arguments.planned(device.target, check=device.check_size, findings=known)
     if not (passes := [one for one in lowered.passes if not one.problem.is_retry]):
         raise ValueError("there is nothing to tune: the result is empty, or takes no main loop")
     arithmetic, traffic = roofline(passes[0].problem, device.target)
-    scratch = Scratch(arguments, posed, cold=arithmetic < COLD * traffic)
+    scratch = Scratch(arguments, posed, passes[0].problem.k, cold=arithmetic < COLD * traffic)
     scratch.reserve(lowered.workspace_bytes)
     scratch.expect(untuned := device.load(lowered.launches), passes[0].problem.operator.is_product)
     if not scratch.agrees(untuned):
@@ -172,7 +178,7 @@ def tune(
     trials = []
     with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
         for number, one in enumerate(passes, 1):
-            search = Search(arguments, scratch, one, known)
+            search = Search(arguments, scratch, one, lowered.wanted, known)
             for batch in itertools.chain([[]], search.batches(extra)):
                 if batch and time.monotonic() - started > budget * number / len(passes):
                     break

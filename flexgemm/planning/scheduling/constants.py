@@ -23,7 +23,7 @@ MULTICAST = 0.616  # of the cost of loading a tile alone
 OVERHANG = 0.925  # further, for the share of the tiles that lies outside the operand
 CROWDING = 0.67  # with over half of the SMs in use, this share of the rest might as well be
 LATENCY = 0.629
-SHALLOW = 1.06  # wgmmas that run on past their step hold a second stage, so with under four, a slow load stops them
+SHALLOW = 1.06  # short steps whose wgmmas run on hold a second stage, so with under four, a slow load stops them
 STEP_FLOOR = 0.0638
 GATHER_STEP, GATHER_ELEMENT = 0.6, 1e-4
 STREAMING = 1.02  # workers leave the shared tiles at different times, and so drift apart
@@ -32,8 +32,9 @@ UNEVEN = 1.1  # neighbours with different K ranges drift apart, and no longer sh
 # A tile's epilogue
 EPILOGUE_START, EPILOGUE, TRANSPOSED, OWN_STORES = 0.0554, 2.37e-5, 1.62, 1.56  # once; for each element; two factors
 NARROW, PREDICATED = 1.16, 1.16  # if patches are under 128 bytes wide; if rows are not whole vectors
+WIDE = 1.6  # further, for each byte of an element past two, since all the SMs then wait for L2
 INSTRUCTION, OPERAND, FOLD, FOLD_DOWN = 6e-6, 6e-5, 4e-5, 1.5e-4  # further, for each of these that an element has
-HALF_TEAM, TAKING_TURNS = 2.68, 0.94  # in ping-pong, half as many warps store it; and the steps run on unbroken
+HALF_TEAM, TAKING_TURNS = 2.68, 0.95  # in ping-pong, half as many warps store it; and large tiles run on unbroken
 MERGE, MERGE_PART, MERGE_STORE, MERGE_LOAD = 1.59, 0.0261, 4.1e-5, 7.2e-6  # once; for each part; for each byte
 
 # The whole launch

@@ -127,7 +127,8 @@ class Model:
             of(self.epilogue),
         )
         turn = main / waves * np.where((of(loads.making) > 0) | bool(problem.operator.scratch), c.PAUSES, 1)
-        in_turns = turn + epilogue + (waves - 1) * np.maximum(turn * c.TAKING_TURNS, of(self.hidden))
+        unbroken = np.where(of(space.tile[0]) > 64, c.TAKING_TURNS, 1)
+        in_turns = turn + epilogue + (waves - 1) * np.maximum(turn * unbroken, of(self.hidden))
         running = np.where(of(space.pingpong), in_turns, main + waves * epilogue) * of(self.handicap)
         return of(loads.packing) + _soft_max(of(self.start) + running, of(self.memory)) + merging
 
@@ -201,7 +202,10 @@ class Model:
 
     def _pipeline(self) -> tuple[Any, Any]:
         """The least time for a step, given the stages in flight; and how much too few slow it anyway."""
-        space, lagging = self.space, (self.space.kind == c.WGMMA) & (not self.problem.operator.scratch)
+        space, lagging = (
+            self.space,
+            (self.space.kind == c.WGMMA) & (not self.problem.operator.scratch and self.space.traits.planes == 2),
+        )
         room = (self.target.shared_bytes - (space.team_warps << space.pingpong) * PATCH_BYTES) // (
             self.loads.lines * LINE
         )
@@ -216,18 +220,19 @@ class Model:
         arrays = sum(isinstance(x, Tensor) and x.ndim > 1 and min(x.shape[-2:]) > 1 for x in problem.epilogue.arguments)
         each = max(0, problem.epilogue.weight - 1) * c.INSTRUCTION + arrays * c.OPERAND
 
-        results = [(x, max(1, _size(x) / 2) * (1 if has_whole_rows(x) else c.PREDICATED)) for x in problem.results]
+        results = [
+            (x, (1 + c.WIDE * max(0, _size(x) - 2)) * (1 if has_whole_rows(x) else c.PREDICATED))
+            for x in problem.results
+        ]
 
         def element(swap: bool) -> list[list[float]]:
             stores = (cost * (1 if x.inner ^ swap else c.TRANSPOSED) for x, cost in results)
             folds = (
                 c.FOLD if x.shape[-1 - swap] != problem.shape[-1 - swap] else c.FOLD_DOWN for x in problem.reductions
             )
-            return [[each + sum(folds)], [c.EPILOGUE * sum(stores)]]
+            return [[(each + sum(folds)) * (operator.accumulators + operator.scratch)], [c.EPILOGUE * sum(stores)]]
 
-        elements = (
-            space.area * (operator.accumulators + operator.scratch) * np.where(space.specialised, 1, c.OWN_STORES)
-        )
+        elements = space.area * np.where(space.specialised, 1, c.OWN_STORES)
         work, stores = elements * np.where(space.swap, element(True), element(False))
         widest = max((x.dtypes[0].itemsize for x in problem.results), default=1)
         return work, c.EPILOGUE_START + stores * np.where(space.tile[1] // space.warps[1] * widest % LINE, c.NARROW, 1)

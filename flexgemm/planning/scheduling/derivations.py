@@ -17,9 +17,19 @@ NAIVE = Schedule(
 )  # fmt: skip
 
 
+def _complete(schedule: Any, name: str) -> Schedule:
+    if not isinstance(schedule, Schedule) or schedule.given.keys() != NAIVE.given.keys():
+        raise TypeError(f"{name} must be an fg.Schedule with every field given, not {schedule!r:.200}")
+    return schedule
+
+
+def rewritten(schedule: Schedule, rule: Rule) -> Schedule:
+    return _complete(rule.apply(schedule), f"what {type(rule).__name__}.apply returns")
+
+
 def derive(*steps: Rule, start: Schedule = NAIVE) -> Schedule:
     """The schedule that these rules make. It is checked when a product is planned with it."""
-    return functools.reduce(lambda schedule, rule: rule.apply(schedule), steps, start)
+    return functools.reduce(rewritten, steps, _complete(start, "start"))
 
 
 def leading_to(schedule: Schedule) -> list[Rule]:
@@ -51,7 +61,7 @@ def leading_to(schedule: Schedule) -> list[Rule]:
 def derivation(schedule: Schedule) -> list[tuple[Rule, Schedule]]:
     """Each rule that changes something on the way from `NAIVE`, with the schedule that it gives."""
     steps, last = [], NAIVE
-    for rule in leading_to(schedule):
+    for rule in leading_to(_complete(schedule, "schedule")):
         if (following := rule.apply(last)) != last:
             steps.append((rule, last := following))
     return steps
@@ -64,6 +74,7 @@ def refusal(schedule: Schedule, problem: Problem, target: Target, *asked: Rule) 
     """
     each = {isinstance(rule, rules.Stage) or type(rule): rule for rule in leading_to(schedule)}
     for rule in asked or sorted(each.values(), key=lambda rule: isinstance(rule, rules.Stage)):
-        for objection in rule.objections(schedule, problem, target):
+        objections: Any = rule.objections(schedule, problem, target)
+        for objection in [objections] if isinstance(objections, str) else objections or ():
             return f"by the rule {type(rule).__name__}, {objection}"
     return None

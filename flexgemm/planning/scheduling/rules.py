@@ -157,7 +157,8 @@ class TensorCores(Rule):
         return attrs.evolve(schedule, core=self.core)
 
     def objections(self, schedule: Schedule, problem: Problem, target: Target) -> Iterator[str]:
-        core = self.core
+        if (core := self.core) == "scalar":
+            return
         if core not in problem.tensor_cores:
             given = " and ".join(map(str, (*problem.a.dtypes, *problem.b.dtypes)))
             wanted = "float64" if core == "dmma" else "float16, bfloat16, fp8, 8-bit integer or tf32"

@@ -144,4 +144,6 @@ class Space:
 
 @functools.lru_cache(maxsize=256)
 def space_of(traits: Traits, wanted: Schedule) -> Space:
+    if wanted.stages == 0:  # only the naive product's way of reading can do without them
+        wanted = attrs.evolve(Schedule(loop="multistage", core="scalar", pack=False, vector=1), **wanted.given)
     return Space(traits, wanted, np.array(list(dict.fromkeys(_rows(traits, wanted)))))

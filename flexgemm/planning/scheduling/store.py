@@ -103,7 +103,7 @@ def read(path: Path, target: Target) -> Findings:
         rates = None if found["rates"] is None else Rates(**found["rates"])
         return Findings(rates, {key: _decoded(fields) for key, fields in found["winners"].items()})
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        reason = f"it has no {error}" if isinstance(error, KeyError) else error.args[0] if error.args else error
+        reason = f"it has no {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"{path} is not a tuning store for this GPU: {reason}") from None
 
 
@@ -112,9 +112,20 @@ def write(path: Path, target: Target, findings: Findings) -> None:
     rates = findings.rates and attrs.asdict(findings.rates)
     winners = {key: _encoded(schedule) for key, schedule in findings.winners.items()}
     text = json.dumps({"format": FORMAT, "device": _identity(target), "rates": rates, "winners": winners})
+    if not (path := path.resolve()).parent.is_dir():
+        raise FileNotFoundError(f"there is no folder {path.parent}")
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         (draft := Path(folder, path.name)).write_text(text + "\n")
         os.replace(draft, path)
+
+
+def export(target: Target, path: Path) -> None:
+    """Unless the store is missing or cannot be read, for `path` may hold an earlier export."""
+    if not (source := path_for(target)).exists():
+        raise ValueError(f"nothing has been stored for {target.name}, so there is nothing to export")
+    if path.resolve() == source.resolve():
+        raise ValueError(f"{path} is the store itself")
+    write(path, target, read(source, target))
 
 
 def stored(target: Target) -> Findings:
