@@ -134,4 +134,5 @@ def test_complex128_is_loaded_as_it_lies(loop, orders, swap, rng):
 @pytest.mark.parametrize("pack", [False, True])
 def test_complex128_with_gated_columns(pack, rng):
     a, b = operands(rng, 30, 40, 20, "c16")
-    checked_product(a, b, epilogue=lambda acc: acc[:, ::2] * acc[:, 1::2], schedule=fg.Schedule(pack=pack))
+    plan = checked_product(a, b, epilogue=lambda acc: acc[:, ::2] * acc[:, 1::2], schedule=fg.Schedule(pack=pack))
+    assert plan.resources.registers  # it also compiles

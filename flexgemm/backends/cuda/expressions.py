@@ -111,6 +111,8 @@ def literal(value: np.ndarray | np.generic) -> str:
     dtype = value.dtype
     if dtype == boolean:
         return "true" if value else "false"
+    if dt.is_complex(dtype):
+        return f"{TYPES[dtype]}{{{', '.join(map(literal, np.reshape(value, 1).view(dt.part(dtype))))}}}"
     if dtype in FLOATS and (dtype in NARROW_FLOATS or not math.isfinite(value)):
         return f"{_FROM_BITS.get(dtype, TYPES[dtype])}({int(value.view(dt.unsigned(dtype.itemsize))):#x})"
     if dtype in FLOATS:
