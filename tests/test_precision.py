@@ -59,6 +59,11 @@ def test_default_plans_do_not_spill(dtype, precision, arch):
     assert_clean(planned(dtype, 4096, 4096, 4096, arch, precision=precision))
 
 
+@pytest.mark.parametrize("sizes", [(16, 64, 2**12), (128, 128, 2**20), (4096,) * 3], ids=str)
+def test_fp8_sums_leave_the_tensor_cores_every_128_terms(sizes):
+    assert planned(e4m3, *sizes).schedule.tile[2] <= 128
+
+
 def test_tf32_is_never_the_default():
     a = np.full((512, 512), 1 + 2**-20, "f4")
     assert_same(fg.matmul(a[:32], np.eye(512, dtype="f4"), schedule=fg.Schedule(core="mma")), a[:32])

@@ -34,6 +34,7 @@ class Traits:
     sources: tuple[bool, ...]  # whether A, and B, could be made in registers, and cannot be loaded as they are
     codes: bool
     scale_block: int
+    promoted: bool  # each stage is summed apart, so a deeper one would be less accurate
     hopper: bool
 
     @classmethod
@@ -42,7 +43,8 @@ class Traits:
         operands, sizes = (problem.a, problem.b), [x.itemsize for x in (*problem.a.dtypes, *problem.b.dtypes)]
         sources = tuple(bool((x.views[0] is None or (sizes[0] != 2 and not x.inner)) and x.source) for x in operands)
         block = math.gcd(*(x.coarse.block for x in operands if x.coarse and not x.codes))
-        return cls(cores, max(sizes), len(sizes), sources, any(x.codes for x in operands), block, target.has_wgmma)
+        codes, promoted = any(x.codes for x in operands), bool(problem.operator.scratch)
+        return cls(cores, max(sizes), len(sizes), sources, codes, block, promoted, target.has_wgmma)
 
 
 def blockings(core: str) -> Iterator[tuple[tuple[int, int], tuple[int, int], bool]]:
@@ -80,7 +82,7 @@ def _depths(core: str, loop: str, rows: int, columns: int, traits: Traits) -> li
         depths = depths[-1:]
     elif core == "wgmma" and traits.codes and rows <= 128:
         depths = [*depths, *(x for x in (128, 256) if x * columns <= 2**14)][-1:]
-    elif core == "wgmma" and traits.planes == 2 and rows + columns <= DEEP_ROWS:
+    elif core == "wgmma" and traits.planes == 2 and not traits.promoted and rows + columns <= DEEP_ROWS:
         depths.append(2 * depths[0])
     return [math.gcd(depth, traits.scale_block) for depth in depths]
 
