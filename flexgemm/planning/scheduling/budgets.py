@@ -57,17 +57,24 @@ def comfortable_registers(problem: Problem, space: Any) -> Any:
     """What a thread must have beside `needed_registers`, if it is not to spill. These are found by compiling."""
     operator, weight, sizes = problem.operator, problem.epilogue.weight, [x.dtypes[0].itemsize for x in problem.results]
     several = operator.accumulators + operator.scratch > 1
-    is_plain = weight < 8 and sizes in ([], [1], [2])
-    is_plain &= not any(isinstance(x, Tensor) for x in problem.epilogue.arguments)
-    fiddly = space.swap & (space.tile[1] % 64 > 0) & (not all(map(has_whole_rows, problem.results)))  # narrow patches
-    usual = np.where(~space.inline & ~fiddly & is_plain, 40, 80)
+    reads = any(isinstance(x, Tensor) for x in problem.epilogue.arguments)
+    is_plain, ragged = (
+        weight < 8 and sizes in ([], [1], [2]) and not reads,
+        not all(map(has_whole_rows, problem.results)),
+    )
+    fiddly = space.swap & (space.tile[1] % 64 > 0) & ragged  # narrow patches
+    usual = np.where(~space.inline & ~fiddly & is_plain, 40, 80) + 32 * (
+        space.pingpong & (reads and (ragged or several))
+    )
     if space.kind[0] != CORES.index("scalar"):  # but for wgmma, fragments are loaded beside the scratch
         loading = np.where(several, 140, usual + 48 * space.inline)
         return np.where(space.kind == CORES.index("wgmma"), usual - scratch_registers(problem, space), loading)
     is_lean = type(operator) is Product and weight < 8 and not problem.reductions
     is_lean &= {*problem.a.dtypes, *problem.b.dtypes} == {f32}
     is_light = problem.accumulator.itemsize == 4 and several and weight <= HEAVY
-    return np.where(space.specialised & is_lean | space.pack & is_light, 80, 140)
+    return np.where(
+        space.specialised & is_lean | space.pack & is_light, 80, 140 if problem.accumulator.itemsize == 4 else 160
+    )
 
 
 def widest_wgmma(schedule: Schedule) -> int:
