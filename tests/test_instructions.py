@@ -98,14 +98,14 @@ def tf32_rounding():
             barriers.mbarrier_init(full, 1)
             barriers.mbarrier_publish()
             barriers.mbarrier_expect(full, 1024)
-            copies.tma_load(2)(tile.address, full, x_map, 0, 0)
+            copies.tma_load(2)(True, tile.address, full, x_map, 0, 0)
         lang.sync_block()
         barriers.mbarrier_wait(full, 0)
         out[0, t] = tile[0, t]
         out[1, t] = convert.round_tf32(x[0, t]).view("f4")
 
     def tensor_map(pointer):
-        return lang.TensorMap(pointer, 4, (32, 8), (128,), (32, 8), tf32=True)
+        return lang.TensorMap(pointer, 4, (32, 8), (128,), (32, 8), 128, tf32=True)
 
     steps = np.arange(30) / 4  # in units of the last place, so every fourth is a tie
     x, even, away = (
@@ -152,7 +152,7 @@ def atomics(space):
         memory.atomic("exch", space, dtypes.i32)(cells[5], 5)
         memory.fence()
         won = memory.atomic("cas", space, dtypes.i32)(cells[6], 0, 6) == 0
-        memory.atomic("add", space, dtypes.i32)(cells[7], won)
+        memory.atomic("add", space, dtypes.i32, ordered=True)(cells[7], won)
         lang.sync_block()
         with when(t == 0):
             out[arange(8)] = memory.load(space, cells, dtypes.i32)[:, 0]
@@ -165,7 +165,7 @@ def atomics(space):
 def async_copies(size):
     def cp_async(x, out):
         t, shared = lang.thread_index(), lang.allocate(32 * size)
-        copies.async_copy(size)(shared + t * size, x.address((t, 0)), t % (size + 1))
+        copies.async_copy(size)(shared + t * size, x.address((t, 0)), t % (size + 1), True)
         copies.async_copies.commit()
         copies.async_copies.commit()
         copies.async_copies.wait(1)
@@ -174,6 +174,39 @@ def async_copies(size):
 
     x = RNG.integers(1, 256, (32, size), dtype="u1")
     exercise(cp_async, 1, [x], x * (np.arange(size) < np.arange(32)[:, None] % (size + 1)), size)
+
+
+def whole_async_copies():
+    def cp_async_whole(x, out):
+        t, shared = lang.thread_index(), lang.allocate(512)
+        memory.store("shared", shared + t * 16, lang.variable(7, "u1", shape=(16,)))
+        copies.async_copy(16, True)(shared + t * 16, x.address((t, 0)), t % 2 == 0, t % 3 != 0)
+        copies.async_copies.commit()
+        copies.async_copies.wait()
+        out.write((t, 0), memory.load("shared", shared + t * 16, x.dtype, 16))
+
+    x, t = RNG.integers(1, 256, (32, 16), dtype="u1"), np.arange(32)[:, None]
+    exercise(cp_async_whole, 1, [x], np.where(t % 3, x * (t % 2 == 0), 7).astype("u1"))
+
+
+def narrow_boxes(width, columns):
+    """Their rows lie a whole swizzle apart, and only their own bytes are counted."""
+    x = RNG.integers(1, 999, (16, 64), dtype="u2")
+
+    def tma_loads_narrow(x, x_map, out):
+        t, tile, full = lang.thread_index(), new_tile("u2", (16, width // 2), 1), lang.allocate(8, 8)
+        with when(t == 0):
+            barriers.mbarrier_init(full, 1)
+        barriers.mbarrier_publish()
+        lang.sync_block()
+        with when(t == 0):
+            barriers.mbarrier_expect(full, 16 * columns * 2)
+            copies.tma_load(2)(arange(2) == 0, tile.address, full, x_map, 0, 0)
+        barriers.mbarrier_wait(full, 0)
+        out[t, arange(columns)] = tile[t % 16, arange(columns)]
+
+    inputs = [x, lambda pointer: lang.TensorMap(pointer, 2, (64, 16), (128,), (columns, 16), width)]
+    exercise(tma_loads_narrow, 1, inputs, x[:, :columns], width, columns)
 
 
 def fill(tile, x, count):
@@ -197,7 +230,7 @@ def tma(width, rank):
 
     def tensor_map(pointer):
         return lang.TensorMap(
-            pointer, 2, (n + 8, 20, 2)[:rank], (2 * n + 16, 40 * n + 320)[: rank - 1], (n, 16, 1)[:rank]
+            pointer, 2, (n + 8, 20, 2)[:rank], (2 * n + 16, 40 * n + 320)[: rank - 1], (n, 16, 1)[:rank], width
         )
 
     def tma_loads(x, x_map, out):
@@ -206,15 +239,17 @@ def tma(width, rank):
         full, done = lang.allocate(8, 8), lang.allocate(8, 8)
         with when(t == 0):
             copies.tma_prefetch(x_map)
+            copies.leave_undefined(tile.address, 32 * width // 1024 * 1024)
+            copies.tma_warm(rank)(True, x_map, *(0, 0, 1)[:rank])
             barriers.mbarrier_init(full, 1)
             barriers.mbarrier_init(done, 2)
         barriers.mbarrier_publish()
         threads.sync_cluster()
         with when(t == 0):
             barriers.mbarrier_expect(full, 32 * width)
-            copies.tma_load(rank)(tile.address, full, x_map, *(0, 0, 1)[:rank])
+            copies.tma_load(rank)(True, tile.address, full, x_map, *(0, 0, 1)[:rank])
             with when(block == 1):
-                copies.tma_load(rank, True)(tile.address + 16 * width, full, x_map, *(16, 8, 0)[:rank], 3)
+                copies.tma_load(rank, True)(True, tile.address + 16 * width, full, x_map, *(16, 8, 0)[:rank], 3)
         barriers.mbarrier_wait(full, 0)
         out[block, t, arange(n)] = tile[t, arange(n)]
         with when(t == 0):
@@ -370,6 +405,9 @@ for dtype in (np.dtype("f2"), bf16):
     pair_arithmetic(dtype)
 for pair in [(e4m3, e5m2), ("i1", "u1"), ("u1", "i1"), ("f4", "f4")]:
     narrow_products(*map(np.dtype, pair))
+whole_async_copies()
+for width, columns in [(128, 8), (128, 40), (64, 24), (32, 8)]:
+    narrow_boxes(width, columns)
 for hopper in (False, True):
     double_product(hopper)
 for (dtype, n, k), *inners in itertools.product(

@@ -52,7 +52,7 @@ def test_every_stock_tile(core, blocking, orders, rng):
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("cluster", [(1, 1), (2, 1), (1, 2)], ids=str)
+@pytest.mark.parametrize("cluster", [(1, 1), (2, 1), (1, 2), (2, 2), (1, 4), (2, 4)], ids=str)
 @pytest.mark.parametrize("pingpong", [False, True])
 @pytest.mark.parametrize("orders", ["CF", "FC"])
 def test_persistent_blocks_take_many_tiles(cluster, pingpong, orders, rng):
@@ -237,3 +237,37 @@ def test_a_full_operand_comes_through_the_ring(dtype, order, swap, heavy, rng):
     epilogue = (lambda acc, c: acc + c + np.tanh(acc * 0) + np.log1p(acc * 0)) if heavy else np.add
     plan = checked_product(np.stack([a, -a]), b, c, epilogue=epilogue, schedule=schedule)
     assert "load_global" not in plan.source
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("orders", ["CF", "FC"])
+@pytest.mark.parametrize("size", [8, 72, 168, 184])
+def test_boxes_are_cut_to_the_last_rows(orders, size, rng):
+    """The last tile ends in each of its panels and slices, and some blocks of a cluster have no rows at all."""
+    schedule = fg.Schedule(core="wgmma", tile=(128, 160, 64), cluster=(2, 2), swap=False, split=1)
+    assert len(checked_product(*operands(rng, size, size, 72, orders=orders), schedule=schedule).kernels) == 1
+
+
+@pytest.mark.hopper
+def test_what_lies_past_the_last_row_starts_no_retry(rng):
+    """A retry would round differently."""
+    a, b = rng.standard_normal((2, 64, 64), "f4")
+    spec = fg.Gemm(precision="high", schedule=fg.Schedule(core="wgmma", tile=(64, 64, 64), split=1))
+    np.testing.assert_array_equal(spec(a[:40], b[:, :24]), spec(a, b)[:40, :24])
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(("tile", "swap"), [((128, 256, 64), False), ((256, 160, 64), True), ((128, 208, 64), False)])
+@pytest.mark.parametrize("dtype", ["i1", "f4", "f8"])
+def test_rows_of_operands_are_dealt_to_the_lanes_if_registers_are_short(tile, swap, dtype, rng):
+    lines = small(rng, (264, 1), dtype), small(rng, (296,), dtype), small(rng, (264, 1), "f4"), small(rng, (296,), "f4")
+    schedule = fg.Schedule(core="wgmma", tile=tile, warps=(8, 1), swap=swap, split=1)
+    a, b = operands(rng, 264, 296, 64)
+    plan = checked_product(a, b, *lines, epilogue=lambda acc, p, q, r, s: acc * q + p + r * s, schedule=schedule)
+    assert plan.source.count("shuffle_word(") > 3
+
+
+def test_a_layer_takes_few_kernels_as_its_rows_change():
+    weights = np.empty((4096, 4096), "f2").T
+    plans = [fg.Gemm().plan(np.empty((m, 4096), "f2"), weights, arch="H100") for m in range(1, 4097, 13)]
+    assert 6 <= len({plan.kernels[0].launch.kernel for plan in plans}) <= 12

@@ -5,6 +5,7 @@ from typing import Any
 import attrs
 
 L2_SPEEDUP = 2.2  # over memory, on an H100. No data sheet gives it
+MAX_CLUSTER = 8
 HOPPER_MMA = 0.65  # the share of the tensor cores' rate that `mma.sync` reaches on sm_90
 
 
@@ -38,6 +39,12 @@ class Target:
     cache_bytes: int
     memory_bytes: int
     rates: Rates
+    clusters: tuple[int, ...] = attrs.field()  # how many of 1 block, of 2, and so on, run at once, with an SM each
+
+    @clusters.default
+    def _usual_clusters(self) -> tuple[int, ...]:
+        """A cluster lies within one group of SMs, so those of over 2 leave some idle: 12 of an H100's 132."""
+        return tuple(max(1, (self.sms if n <= 2 else self.sms * 10 // 11) // n) for n in range(1, MAX_CLUSTER + 1))
 
     @classmethod
     def queried(cls, name: str, arch: str, *limits: int) -> "Target":

@@ -161,9 +161,7 @@ class Arguments:
         check(posed.job.operations)
         bound = int(min(target.memory_bytes // 4 if asked is None else asked, available))
         lowered = lower(posed.job, target, wanted, bound, findings)
-        shares = any(one.schedule.shares_k for one in lowered.passes) and not (wanted.split or wanted.stream)
-        frugal = Schedule(**({"split": 1, "stream": 0} if shares else {"pack": False}) | wanted.given)
-        if lowered.workspace_bytes > bound and frugal != wanted:
+        if lowered.workspace_bytes > bound and (frugal := _frugal(lowered)) != wanted:
             with contextlib.suppress(ValueError):  # the rest of the schedule may not allow it
                 return Arguments(self.values | {"schedule": frugal}).planned(target, available, check, findings)
         if asked is not None and lowered.workspace_bytes > asked:
@@ -190,6 +188,13 @@ class Arguments:
         except Volatile:
             identity = object()
         return pose(spec, a, b, operands, out, identity, next(slots), target), spec.schedule
+
+
+def _frugal(lowered: Lowered) -> Schedule:
+    """What was wanted, less the next thing that takes workspace."""
+    wanted = lowered.wanted
+    shares = any(one.schedule.shares_k for one in lowered.passes) and not (wanted.split or wanted.stream)
+    return Schedule(**({"split": 1, "stream": 0} if shares else {"pack": False}) | wanted.given)
 
 
 def _place(found: Found) -> str:

@@ -7,7 +7,8 @@ import attrs
 
 from ..lang import Tile, TileLayout, Value, arange
 from ..lang.fragment import Placement
-from .routes_in import Gathered, RouteIn, TmaIn
+from .group import Group
+from .routes_in import Aimed, Gathered, RouteIn, TmaIn
 
 
 @attrs.frozen
@@ -24,8 +25,14 @@ class Through:
         assert isinstance(self.route, TmaIn)
         self.route.prefetch()
 
-    def load(self, tile: Tile, problem: tuple[Any, ...], row: Any, k: Any, *means: Any) -> None:
-        self.route.load(tile, problem, row, k // self.run, *means)
+    def aimed(self, problem: tuple[Any, ...], row: Any, cluster: int) -> Aimed:
+        assert isinstance(self.route, TmaIn)
+        size, load = self.route.aimed(problem, row, cluster)
+        return Aimed(size, lambda address, k, barrier: load(address, k // self.run, barrier))
+
+    def load(self, tile: Tile, problem: tuple[Any, ...], row: Any, k: Any, group: Group, wanted: Any) -> None:
+        assert not isinstance(self.route, TmaIn)
+        self.route.load(tile, problem, row, k // self.run, group, wanted)
 
     def unstaged(self, problem: tuple[Any, ...], row: Any, k: Any) -> Tile:
         assert isinstance(self.route, Gathered)

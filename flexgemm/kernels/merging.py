@@ -60,10 +60,10 @@ class Merging:
 
     def _is_last(self, warp: Value, share: Share, arriving: int) -> Any:
         earlier = variable(0, name="earlier")
+        sync_warp()
         with when(lane_index() == 0):
-            found = memory.atomic("add", "global", u64)(self._counter(warp, share), arriving)
+            found = memory.atomic("add", "global", u64, ordered=True)(self._counter(warp, share), arriving)
             earlier[...] = (found & 2**COUNT_BITS - 1).astype(i32)
-            memory.fence()
         sync_warp()
         return shuffle(earlier, 0) == share.parts - 1
 
@@ -75,8 +75,6 @@ class Merging:
             last[...] = self._is_last(warp, share, 0)
         with when(~last):
             memory.store("global", self._addresses(warp, share, share.part, range(total.shape[0])), total)
-            memory.fence()
-            sync_warp()
             last[...] = self._is_last(warp, share, 1)
         with when(last):
             with when(share.is_part):
@@ -89,14 +87,15 @@ class Merging:
         return first + np.array(vectors, u64) * 16 * WARP
 
     def _add_up(self, warp: Value, share: Share, total: Value) -> None:
-        """`total` has this warp's own part, which is of use only if it is the first."""
+        """`total` has this warp's own part, which is of use only if it is one of the first two, for those commute."""
         length, count = total.shape
         batch = ceil_div(length, ceil_div(4 * length, self.registers))  # vectors of one part
         at_once = int(np.clip(self.registers // (4 * length), 1, 8))
-        for first in loop((share.part == 0).astype(i32), share.parts, at_once, name="part"):
+        for first in loop((share.part < 2).astype(i32), share.parts, at_once, name="part"):
             parts = first + arange(at_once)[:, None]
+            stored = np.where((parts == 1) & (share.part == 1), 0, parts)
             for at in range(0, length, batch):
-                addresses = self._addresses(warp, share, parts, range(length)[at : at + batch])
+                addresses = self._addresses(warp, share, stored, range(length)[at : at + batch])
                 loaded = memory.load("global", addresses, total.dtype, count, parts < share.parts)
                 total[at : at + batch] = sum(loaded, np.where(first == 0, 0, total[at : at + batch]))
         total += 0  # so that a sum of zeros has one sign, whoever is last

@@ -63,7 +63,7 @@ class Cursor:
 
     # The producer
 
-    def claim(self, size: int) -> Value:
+    def claim(self, size: Any) -> Value:
         """Wait until the slot is empty, and give the barrier that counts `size` bytes into it."""
         mbarrier_wait(self.ring.empty[self.slot], self.lap ^ 1)
         barrier = self.ring.full[self.slot].named("barrier")

@@ -1,105 +1,89 @@
 """Routes in: the ways that a plane of an operand reaches shared memory.
 
-A route fills a tile from `(problem, row, k)` on, with zeros past the operand's edges. B is seen as N x K, like A.
+A route fills a tile from `(problem, row, k)` on, with zeros past the end of K. Rows past the operand's last may hold
+anything, since they reach only sums that are dropped. B is seen as N x K, like A.
 """
 
 import functools
-import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
 
-from ..lang import Size, Swizzled, Tensor, TensorMap, Tile, TileLayout, Value, arange, block_index, ceil_div
+from ..lang import Size, Swizzled, Tensor, Tile, TileLayout, Value, arange, block_index, round_up, when
 from ..lang.formula import Formula
-from ..lang.isa.copies import async_copy, tma_load, tma_prefetch
+from ..lang.isa.copies import async_copy, tma_load, tma_prefetch, tma_warm
+from .boxes import Boxes, vector_bytes
 from .group import Group
 
 
-def vector_bytes(tensor: Tensor, inner: int) -> int:
-    """The largest power of two up to 16 that every row starts on, if rows run along matrix axis `inner`; 0 if not."""
-    axis = tensor.ndim - 2 + inner
-    if tensor.strides[axis] != 1 and tensor.shape[axis] > 1:
-        return 0
-    pitches = [stride for at, stride in enumerate(tensor.strides) if at != axis and tensor.shape[at] > 1]
-    return math.gcd(16, tensor.pointer.residue, *(pitch * tensor.dtype.itemsize for pitch in pitches))
+class Aimed(NamedTuple):
+    """TMA's loads for one tile of the result."""
 
-
-@attrs.frozen
-class Boxes:
-    """A batch of matrices as TMA sees it. However many axes the batch has, they become one: its strides' divisor."""
-
-    map: Any
-    steps: tuple[Any, ...]  # along that axis, for each axis of the batch
-    words: int  # the map's elements in one of the tensor's
-
-    @classmethod
-    def of(cls, tensor: Tensor, inner: int, box: tuple[int, int], **options: Any) -> "Boxes | None":
-        """None if TMA cannot address this tensor."""
-        size = tensor.dtype.itemsize
-        *batch, rows, columns = (max(extent, 1) for extent in tensor.shape)
-        *strides, down, across = (s * size if n > 1 else 0 for n, s in zip(tensor.shape, tensor.strides, strict=True))
-        shape, pitch = ((columns, rows), down) if inner else ((rows, columns), across)
-        unit = math.gcd(*strides) or 16
-        steps = tuple(Size(stride // unit) for stride in strides)
-        depth = 1 + sum(step * (extent - 1) for step, extent in zip(steps, batch, strict=True))
-        repeats = pitch == 0 and shape[1] > 1
-        if (
-            vector_bytes(tensor, inner) < 16
-            or repeats
-            or min(pitch, *steps, 0) < 0
-            or max(pitch, unit) >= 2**40
-            or max(depth, shape[0] * size // 8) >= 2**31 - 2**12
-        ):
-            return None
-        rank = 3 if batch else 2
-        words = ceil_div(size, 8)  # TMA has no element of 16 bytes
-        shape, box = (shape[0] * words, shape[1]), (box[0] * words, box[1])
-        geometry = (*shape, depth)[:rank], (pitch or 16, unit)[: rank - 1], (*box, 1)[:rank]
-        return cls(TensorMap(tensor.pointer, size // words, *geometry, **options), steps, words)
-
-    @property
-    def rank(self) -> int:
-        return 3 if self.steps else 2
-
-    def at(self, problem: tuple[Any, ...], inner: Any, outer: Any) -> tuple[Any, ...]:
-        """The map and the coordinates, as TMA instructions take them."""
-        depth = sum(index * step for index, step in zip(problem, self.steps, strict=True))
-        return (self.map, inner * self.words, outer, depth)[: 1 + self.rank]
+    bytes: Any  # that each stage gets
+    load: Callable[[Any, Any, Value | None], None]  # to an address, from a k; with no barrier, only as far as L2
 
 
 @attrs.frozen
 class TmaIn:
-    """One thread has the copy engine do it. Each of the blocks that share the tile loads a slice, for all of them."""
+    """One thread has the copy engine do it. Each of the blocks that share the tile loads a slice, for all of them.
+
+    The engine takes three times as long to fill a line with zeros as to load it. So the box that holds a tile's last
+    rows is cut to fit, and those beyond it are left out.
+    """
 
     layout: TileLayout
     boxes: Boxes
     sharers: int
     spacing: int  # between the sharers' ranks in the cluster
+    rows: Any  # the operand's, or None if boxes are not cut
+    ends: tuple[Any, ...]  # the maps of such boxes: for the last tile and, if they end inside a panel, for the others
 
     @classmethod
     def of(cls, tensor: Tensor, layout: TileLayout, sharers: int, spacing: int, tf32: bool) -> "TmaIn | None":
         inner, outer = layout.panel_shape
-        boxes = Boxes.of(
-            tensor, layout.inner, (inner, outer // sharers), swizzled=isinstance(layout.form, Swizzled), tf32=tf32
-        )
-        return cls(layout, boxes, sharers, spacing) if boxes else None
+        swizzle = layout.width if isinstance(layout.form, Swizzled) else 16
+        if not (boxes := Boxes.of(tensor, layout.inner, (inner, outer // sharers), swizzle=swizzle, tf32=tf32)):
+            return None
+        if not layout.inner and swizzle == 16:  # with no swizzle, narrower lines would lie closer together
+            return cls(layout, boxes, sharers, spacing, None, ())
+        (height, depth), tile = layout.ordered(inner, outer // sharers), layout.shape[0]
+        rows = round_up(tensor.shape[-2], 1 if layout.inner else 16 // layout.dtype.itemsize)
+        lasts = [rows % tile, *[tile] * (tile % height > 0)]
+        ends = tuple(boxes.cut(*layout.ordered(last % height or height, depth)) for last in lasts)
+        return cls(layout, boxes, sharers, spacing, Size(rows), ends)
 
     def prefetch(self) -> None:
-        tma_prefetch(self.boxes.map)
+        for handle in (self.boxes.map, *self.ends):
+            tma_prefetch(handle)
 
-    def load(self, tile: Tile, problem: tuple[Any, ...], row: Any, k: Any, barrier: Value, cluster: int) -> None:
-        layout, multicast = self.layout, []
-        (inner, outer), target = layout.ordered(row, k), tile.address
+    def aimed(self, problem: tuple[Any, ...], row: Any, cluster: int) -> Aimed:
+        """All that is the same for each of a tile's stages, so that the loop over them is short."""
+        layout, (width, lines), blocks = self.layout, self.layout.panel_shape, []
+        place: Any = 0
         if self.sharers > 1:
             rank = block_index() % cluster
             place = rank // self.spacing % self.sharers
-            skipped = place * (layout.panel_shape[1] // self.sharers)
-            outer, target = outer + skipped, target + skipped * layout.width
-            multicast = [sum(1 << n * self.spacing for n in range(self.sharers)) << rank - place * self.spacing]
-        panels = arange(layout.panels) if layout.panels > 1 else 0
-        box = self.boxes.at(problem, inner + panels * layout.panel_shape[0], outer)
-        tma_load(self.boxes.rank, self.sharers > 1)(target + panels * layout.panel_bytes, barrier, *box, *multicast)
+            blocks = [sum(1 << n * self.spacing for n in range(self.sharers)) << rank - place * self.spacing]
+        lines, panels = lines // self.sharers, arange(layout.panels)
+        i, j = layout.ordered(panels * width, place * lines)
+        size, handles, wanted = layout.bytes, self.boxes.map, True
+        if self.rows is not None:
+            count, height = np.clip(self.rows - row, 0, layout.shape[0]), layout.ordered(width, lines)[0]
+            size = count * (layout.panels * layout.width if layout.inner else layout.shape[1] * layout.dtype.itemsize)
+            end = np.where(count < layout.shape[0], *self.ends) if len(self.ends) > 1 else self.ends[0]
+            handles, wanted = np.where(count - i < height, end, handles), count > i
+        offsets, rows = place * lines * layout.width + panels * layout.panel_bytes, row + i
+
+        def load(address: Any, k: Any, barrier: Value | None) -> None:
+            box = handles, *self.boxes.at(problem, *layout.ordered(rows, k + j))
+            if barrier is None:
+                tma_warm(self.boxes.rank)(wanted, *box)
+            else:
+                tma_load(self.boxes.rank, bool(blocks))(wanted, address + offsets, barrier, *box, *blocks)
+
+        return Aimed(size, load)
 
 
 @attrs.frozen
@@ -109,20 +93,25 @@ class AsyncIn:
     layout: TileLayout
     tensor: Tensor
     vector_bytes: int
+    whole: bool  # no vector straddles the end of a row
 
     @classmethod
     def of(cls, tensor: Tensor, layout: TileLayout, most: int) -> "AsyncIn | None":
         size = min(vector_bytes(tensor, layout.inner), max(most, tensor.dtype.itemsize)) if most > 1 else 0
-        return cls(layout, tensor.generalised(layout.inner), size) if size >= 4 else None
+        length = tensor.shape[layout.inner - 2] * tensor.dtype.itemsize
+        return cls(layout, tensor.generalised(layout.inner), size, length % size == 0) if size >= 4 else None
 
-    def load(self, tile: Tile, problem: tuple[Any, ...], row: Any, k: Any, group: Group) -> None:
+    def load(self, tile: Tile, problem: tuple[Any, ...], row: Any, k: Any, group: Group, wanted: Any) -> None:
         layout, size = self.layout, self.layout.dtype.itemsize
-        count = self.vector_bytes // size
+        count, copy = self.vector_bytes // size, async_copy(self.vector_bytes, self.whole)
         for i, j in group.cover(layout, count):
             index = row + i, k + j
             (inner, outer), (width, height) = layout.ordered(*index), layout.ordered(*self.tensor.shape[-2:])
-            valid = np.where(outer < height, np.clip(width - inner, 0, count) * size, 0)
-            async_copy(self.vector_bytes)(tile.at(i, j), self.tensor.nearby_addresses((*problem, *index)), valid)
+            if self.whole:
+                valid = (outer < height) & (inner < width)
+            else:
+                valid = np.where(outer < height, np.clip(width - inner, 0, count) * size, 0)
+            copy(tile.at(i, j), self.tensor.nearby_addresses((*problem, *index)), valid, wanted)
 
 
 @attrs.frozen
@@ -134,9 +123,10 @@ class Gathered:
     rows: Any
     depth: Any
 
-    def load(self, tile: Tile, problem: tuple[Any, ...], row: Any, k: Any, group: Group) -> None:
-        for i, j in group.cover(self.layout, 1, at_once=16):
-            tile[i, j] = self._elements(problem, row, k, i, j)
+    def load(self, tile: Tile, problem: tuple[Any, ...], row: Any, k: Any, group: Group, wanted: Any) -> None:
+        with when(wanted):
+            for i, j in group.cover(self.layout, 1, at_once=16):
+                tile[i, j] = self._elements(problem, row, k, i, j)
 
     def unstaged(self, problem: tuple[Any, ...], row: Any, k: Any) -> Tile:
         """A tile that is never stored: whoever reads it computes the elements."""

@@ -7,12 +7,12 @@ from ..lang import Tensor, Tile, TileLayout, Value, arange, lane_index, sync_war
 from ..lang.formula import Formula
 from ..lang.fragment import Patch
 from ..lang.isa import memory
-from ..lang.isa.copies import fence_proxy, tma_store
+from ..lang.isa.copies import fence_proxy, tma_prefetch, tma_store
 from ..lang.isa.threads import WARP, elect
 from ..lang.monoids import Monoid, State, across, along, chained
+from .boxes import Boxes
 from .group import Group
 from .order import Work
-from .routes_in import Boxes
 
 
 @attrs.frozen
@@ -24,8 +24,11 @@ class TmaOut:
 
     @classmethod
     def of(cls, tensor: Tensor, layout: TileLayout) -> "TmaOut | None":
-        boxes = Boxes.of(tensor, layout.inner, layout.panel_shape)
+        boxes = Boxes.of(tensor, layout.inner, layout.panel_shape, swizzle=layout.width)
         return cls(layout, boxes) if boxes else None
+
+    def prefetch(self) -> None:
+        tma_prefetch(self.boxes.map)
 
     def store(self, tile: Tile, work: Work, row: Value, column: Value) -> None:
         layout = self.layout
@@ -33,9 +36,9 @@ class TmaOut:
         panels = arange(layout.panels) if layout.panels > 1 else 0
         fence_proxy()
         sync_warp()
-        with when(elect()):
+        with when((row < work.extents[0]) & (column < work.extents[1])), when(elect()):
             box = self.boxes.at(work.problem, inner + panels * layout.panel_shape[0], outer)
-            tma_store(self.boxes.rank)(tile.address + panels * layout.panel_bytes, *box)
+            tma_store(self.boxes.rank)(tile.address + panels * layout.panel_bytes, self.boxes.map, *box)
 
 
 @attrs.frozen

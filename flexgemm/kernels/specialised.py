@@ -6,14 +6,16 @@ from typing import Any
 from .. import lang
 from ..lang import Value, ceil_div, comment, otherwise, variable, when
 from ..lang.isa.barriers import mbarrier_publish
-from ..lang.isa.copies import fence_proxy
+from ..lang.isa.copies import fence_proxy, leave_undefined
 from ..lang.isa.threads import WARP, WARPGROUP, elect, set_registers, sync_cluster
 from ..operators import Core
-from .order import TileOrder, Work
+from .order import Banded, TileOrder, Work
 from .ring import Cursor, Ring, Turns
+from .routes_out import TmaOut
 from .schedule import Schedule
 from .staged import Staged
-from .stages import Factor, Recipe, Stages
+from .stages import Factor, Recipe, Stages, stage_bytes
+from .streaming import Streamed
 from .writer import Output, Writer
 
 REGISTER_FILE = 65536
@@ -39,11 +41,11 @@ def specialised(recipe: Recipe, order: TileOrder, a: Factor, b: Factor, d: Outpu
     turns = Turns(schedule.team_warps) if schedule.pingpong else None
     warp = lang.warp_index()
     with when(lang.thread_index() == WARP * consumer_warps):
-        for route in stages.routes:
+        for route in (*stages.routes, *(x for x in d.routes if isinstance(x, TmaOut))):
             route.prefetch()
+        leave_undefined(stages.address, schedule.stages * stage_bytes(stages.layouts))
     mbarrier_publish()
     sync_cluster() if cluster > 1 else lang.sync_block()
-    lang.start_early()
 
     rebalance = consumer_warps > 4  # with one consumer warpgroup, there are registers enough for everyone
     with when(warp >= consumer_warps):
@@ -56,14 +58,23 @@ def specialised(recipe: Recipe, order: TileOrder, a: Factor, b: Factor, d: Outpu
         comment("Consumers")
         if rebalance:
             set_registers("inc", registers(schedule)[1])()
+        lang.start_early()
         consume(stages, order, Cursor(ring), turns, writer, warp)
 
 
 def produce(stages: Stages, order: TileOrder, cursor: Cursor, staged: Staged | None) -> None:
+    """If the order reads no memory, the first tile is found, and warmed, while the stream's last kernel is ending."""
+    is_first = variable(True, name="is_first")
+    if not isinstance(order, Banded | Streamed):
+        lang.start_early()
     for work in order.works():
+        size, load = stages.aimed(work)
+        with when(is_first):
+            load(0, work.k_range[0], None)
+            lang.start_early()
+            is_first[...] = False
         for k in work.steps(stages.recipe.schedule.tile[2]):
-            barrier = cursor.claim(sum(layout.bytes for layout in stages.layouts))
-            stages.load(cursor.slot, work, k, barrier, cursor.ring.cluster)
+            load(cursor.slot, k, cursor.claim(size))
             cursor.advance()
         if staged:
             staged.load(stages, cursor, work)

@@ -23,10 +23,9 @@ class Staged:
     slots: int
 
     def load(self, stages: Stages, cursor: Cursor, work: Work) -> None:
-        layout = self.route.layout
+        size, load = self.route.aimed(work.problem, work.origin[0], 1)
         for part in range(self.slots):
-            barrier, tile = cursor.claim(layout.bytes), Tile(layout, stages.start(cursor.slot))
-            self.route.load(tile, work.problem, work.origin[0], work.origin[1] + part * layout.shape[1], barrier, 1)
+            load(stages.start(cursor.slot), work.origin[1] + part * self.route.layout.shape[1], cursor.claim(size))
             cursor.advance()
 
     def wait(self, stages: Stages, cursor: Cursor) -> Callable[[Patch], Value]:

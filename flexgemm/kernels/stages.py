@@ -13,8 +13,10 @@ from ..lang.shared import TILE_ALIGNMENT
 from ..operators import Core, Operator, Stage
 from ..operators.cores import CORES
 from .coarse import Coarse
+from .group import Group
 from .order import Work
 from .register_routes import Inlined, Unpacked
+from .routes_in import Aimed
 from .schedule import Schedule
 
 
@@ -73,10 +75,20 @@ class Stages:
         start = self.start(slot).named("stage")
         return [Tile(layout, start + stage_bytes(self.layouts[:at])) for at, layout in enumerate(self.layouts)]
 
-    def load(self, slot: Any, work: Work, k: Any, *means: Any) -> None:
-        """Begin filling a slot. `means` is what the main loop's kind of route needs."""
+    def aimed(self, work: Work) -> Aimed:
+        """For the specialised loop: all the routes at once, to a slot's number."""
+        each = [route.aimed(work.operands, row, self.recipe.schedule.cluster_blocks) for route, row in self._rows(work)]
+
+        def load(slot: Any, k: Any, barrier: Value | None) -> None:
+            for aimed, tile in zip(each, self._tiles(slot), strict=True):
+                aimed.load(tile.address, k, barrier)
+
+        return Aimed(sum(aimed.bytes for aimed in each), load)
+
+    def load(self, slot: Any, work: Work, k: Any, group: Group) -> None:
+        """For the multistage loop: begin filling a slot, unless the tile's K has ended."""
         for (route, row), tile in zip(self._rows(work), self._tiles(slot), strict=True):
-            route.load(tile, work.operands, row, k, *means)
+            route.load(tile, work.operands, row, k, group, k < work.k_range[1])
 
     def _rows(self, work: Work) -> list[tuple[Any, Any]]:
         """Each route, and the first row that it loads."""

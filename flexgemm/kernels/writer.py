@@ -1,6 +1,5 @@
 """The epilogue. It runs a patch at a time, each warp on its own: registers, formula, a small shared tile, the route."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,9 +8,10 @@ import numpy as np
 
 from ..lang import Tensor, Tile, Value, allocate, comment, empty, loop, stack, sync_warp, when
 from ..lang.formula import Formula
-from ..lang.fragment import Placement
+from ..lang.fragment import Patch, Placement
 from ..lang.isa.copies import tma_stores
 from ..lang.monoids import along
+from .ahead import Held, read_ahead
 from .merging import Merging
 from .order import Work
 from .routes_out import Partials, PredicatedOut, TmaOut
@@ -22,7 +22,6 @@ from .stash import Stash
 HEAVY = 24  # instructions an element, past which the patches are a loop: unrolled, they compile slowly and spill
 
 Patches = Iterator[tuple[Any, list[Value]]]  # each one's number, and its part of the accumulators
-Operands = tuple[list[int], list[Value]]  # reads of the epilogue that are made early: their nodes, and their values
 
 
 @attrs.frozen
@@ -60,34 +59,14 @@ class Writer:
         self.output, self.staged = output, [output.staged.node] if output.staged else []
         self.address = allocate(warps * output.bytes_per_warp, name="patches")
 
-    def _run(self, placement: Placement) -> tuple[int, int]:
-        return -2 if self.output.swap else -1, placement.arrangement.columns.run
-
-    def begin(self, warp: Value, work: Work, placement: Placement) -> Operands:
+    def begin(self, warp: Value, work: Work, placement: Placement) -> list[Held]:
         """What is done for a tile before its products."""
-        if self.output.merging:
-            self.output.merging.prepare(warp, work.share)
-        return self._read_ahead(work, placement)
-
-    def _read_ahead(self, work: Work, placement: Placement) -> Operands:
-        """Begin the epilogue's loads before the products, as far as spare registers allow, to hide their latency."""
-        formula, (rows, columns), (along, run) = self.output.epilogue, placement.held, self._run(placement)
-
-        def registers(number: int) -> float:
-            axes, tensor = formula.axes(number), formula.arguments[formula.nodes[number].detail]
-            paired = tensor.whole and along in axes and run > 1 and tensor.is_contiguous_along(max(along, -tensor.ndim))
-            count = (columns if along in axes else 1) * (rows if -3 - along in axes else 1)
-            return float(count * max(tensor.dtype.itemsize, 2 if paired else 4) / 4)
-
-        reads = sorted((n for n in formula.free_reads if n not in self.staged), key=registers)
-        totals = itertools.accumulate(map(registers, reads))
-        early = [number for number, total in zip(reads, totals, strict=True) if total <= self.output.spare_registers]
-        if not early:
-            return early, []
-        comment("The epilogue's operands")
-        index = [origin + offsets for origin, offsets in zip(work.origin, placement.coordinates(), strict=True)]
-        coordinates = (*work.problem, *index[:: -1 if self.output.swap else 1])
-        return early, attrs.evolve(formula, outputs=tuple(early))(coordinates, run=(along, run))
+        output = self.output
+        if output.merging:
+            output.merging.prepare(warp, work.share)
+        formula, swap, width = output.epilogue, output.swap, output.width
+        reads = [number for number in formula.free_reads if number not in self.staged]
+        return read_ahead(formula, reads, work, placement, swap=swap, width=width, spare=output.spare_registers)
 
     def write(
         self,
@@ -95,7 +74,7 @@ class Writer:
         work: Work,
         placement: Placement,
         acc: Value | Sequence[Value],
-        operands: Operands,
+        operands: list[Held],
         read: Any = None,
     ) -> None:
         """Run the epilogue on this warp's share of a tile, and store the results. `read` is `Staged`'s."""
@@ -104,38 +83,46 @@ class Writer:
             self._finish(warp, work, placement, totals, operands, read)
 
     def _finish(
-        self, warp: Value, work: Work, placement: Placement, sums: list[Value], operands: Operands, read: Any
+        self, warp: Value, work: Work, placement: Placement, sums: list[Value], operands: list[Held], read: Any
     ) -> None:
         output = self.output
         if output.alarm is not None:
-            largest = along(0)(np.maximum, stack([abs(x) for x in sums if x.dtype == sums[0].dtype]).reshape(-1))[0]
+            rows, columns = (work.origin[at] + x < work.extents[at] for at, x in enumerate(placement.coordinates()))
+            sizes: Any = np.where(rows & columns, stack([abs(x) for x in sums if x.dtype == sums[0].dtype]), 0)
+            largest = along(0)(np.maximum, sizes.reshape(-1))[0]
             with when(~np.isfinite(largest)):
                 output.alarm[0, 0] = True
         numbers, rounds = range(placement.count(output.width)), output.stash.rounds if output.stash else 1
-        parts = [[x[placement.part(number, output.width)] for x in (*sums, *operands[1])] for number in numbers]
-        epilogue = output.epilogue.given([*operands[0], *self.staged], len(sums) * rounds)
+        held = [*(Held(0, x) for x in sums), *operands]
+        parts = [[x.part(placement, number, output.width) for x in held] for number in numbers]
+        epilogue = output.epilogue.given([*(x.node for x in operands), *self.staged], len(sums) * rounds)
+
+        def inputs(patch: Patch, values: list[Value]) -> list[Value]:
+            count = len(values) - len(operands)
+            early = (x.of(patch, part) for x, part in zip(operands, values[count:], strict=True))
+            return [*values[:count], *early, *([read(patch)] if read else [])]
+
         if output.stash is None:
-            self._store(warp, work, placement, epilogue, self._patches(parts), read)
+            self._store(warp, work, placement, epilogue, self._patches(parts), inputs)
         else:
             output.stash.put(work.round, parts)
             with when(work.round == rounds - 1):
-                self._store(warp, work, placement, epilogue, output.stash.patches(parts), read)
+                self._store(warp, work, placement, epilogue, output.stash.patches(parts), inputs)
 
     def _store(
-        self, warp: Value, work: Work, placement: Placement, epilogue: Formula, patches: Patches, read: Any
+        self, warp: Value, work: Work, placement: Placement, epilogue: Formula, patches: Patches, inputs: Any
     ) -> None:
-        output, run = self.output, self._run(placement)
+        output, run = self.output, (-1 - self.output.swap, placement.arrangement.columns.run)
         buffers = (self.address + warp * output.bytes_per_warp).named("buffers")
         if output.asynchronous and placement.count(output.width) * len(output.routes) % 2:
             tma_stores.wait()  # the last tile ended on the buffer that this one starts on
         for number, values in patches:
             comment("Epilogue, one patch")
             patch = placement.patch(number, output.width)
-            values = values if read is None else [*values, read(patch)]
             row, column = (work.origin[axis] + patch.origin[axis] for axis in (0, 1))
             i, j = patch.arrangement.coordinates(patch.shape)
             index = row + i, column + j
-            results = iter(epilogue((*work.problem, *index[:: -1 if output.swap else 1]), values, run))
+            results = iter(epilogue((*work.problem, *index[:: -1 if output.swap else 1]), inputs(patch, values), run))
             for at, route in enumerate(output.routes):
                 turn = (number * len(output.routes) + at) % (1 + output.asynchronous)
                 tile = Tile(route.layout, buffers + turn * output.buffer_bytes)

@@ -3,7 +3,7 @@
 Everything else in a tree is static: it is part of the kernel's identity, and the traced code sees it as it is.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import attrs
@@ -50,13 +50,8 @@ class TensorMap:
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in bytes, for every axis but the innermost
     box: tuple[int, ...]  # what one copy moves
-    swizzled: bool = True  # whether its rows, of 128 bytes at most, lie in shared memory as `copies.swizzle` says
+    swizzle: int = 16  # past 16, a box's rows lie this many bytes apart in shared memory, as `copies.swizzle` says
     tf32: bool = False  # float32 elements are rounded to tf32 as they are loaded
-
-    @property
-    def swizzle(self) -> int:
-        """Its width in bytes. That of 16 moves nothing."""
-        return self.box[0] * self.itemsize if self.swizzled else 16
 
     @property
     def dtype(self) -> DType:
@@ -81,31 +76,36 @@ def rebuilt(instance: Any, **fields: Any) -> Any:
     return copy
 
 
-def map_leaves(function: Callable[[Any, str], Any], tree: Any, kinds: tuple[type, ...], name: str = "") -> Any:
-    """`tree` with `function(leaf, name)` in place of each leaf of those kinds. Names are made of field names."""
-    if isinstance(tree, kinds):
+def map_leaves(function: Callable[[Argument, str], Any], tree: Any, name: str) -> Any:
+    """`tree` with `function(leaf, name)` in place of each argument. Names are made of field names."""
+    if isinstance(tree, _LEAVES):
         return function(tree, name)
     if type(tree) is tuple:
-        return tuple([map_leaves(function, item, kinds, name) for item in tree])
+        return tuple([map_leaves(function, item, name) for item in tree])
     if (fields := _fields(type(tree))) is None:
         return tree
-    prefix = name.partition("_")[0] + "_" if name else ""
-    return rebuilt(tree, **{key: map_leaves(function, getattr(tree, key), kinds, prefix + key) for key in fields})
+    prefix = name.partition("_")[0] + "_"
+    return rebuilt(tree, **{key: map_leaves(function, getattr(tree, key), prefix + key) for key in fields})
 
 
-@attrs.frozen
-class Hole:
-    """Where an argument was taken out of a tree."""
-
-    dtype: DType
-
-
-def split(tree: Any) -> tuple[Any, list[Argument]]:
-    """The static part of `tree`, with a `Hole` for each argument, and the arguments in order."""
+def split(tree: Any) -> tuple[tuple[Any, ...], tuple[Argument, ...]]:
+    """All that is static in `tree`, laid flat, and its arguments in order."""
+    static: list[Any] = []
     arguments: list[Argument] = []
 
-    def take(leaf: Argument, name: str) -> Hole:
-        arguments.append(leaf)
-        return Hole(leaf.dtype)
+    def visit(items: Iterable[Any]) -> None:
+        for item in items:
+            if (kind := type(item)) in _LEAVES:
+                arguments.append(item)
+                static.append((Slot, item.dtype))
+            elif kind is tuple:
+                static.append((tuple, len(item)))
+                visit(item)
+            elif fields := _fields(kind):
+                static.append(kind)
+                visit([getattr(item, name) for name in fields])
+            else:
+                static.append(item)
 
-    return map_leaves(take, tree, _LEAVES), arguments
+    visit([tree])
+    return tuple(static), tuple(arguments)

@@ -5,6 +5,7 @@ the user's is left in one.
 """
 
 import math
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ _WEIGHTS = {
     **dict.fromkeys(("erfc", "power", "logaddexp", "hypot", "cbrt", "sin", "cos", "tan", "sinh", "cosh"), 40),
     **dict.fromkeys(("arcsin", "arccos", "arctan", "arctan2", "arcsinh", "arccosh", "arctanh"), 40),
 }
+_LINEAR: dict[str, Any] = {"add": operator.add, "subtract": operator.sub, "negative": operator.neg, "cast": int}
 _WRAPPING = ("add", "subtract", "multiply", "negative")  # C's ints need not wrap; NumPy's do
 
 
@@ -142,39 +144,39 @@ class Formula:
         node = self.nodes[self.outputs[0]]
         if node.op != "read":
             return None
-        tensor, total = self.arguments[node.detail], np.zeros(len(shape) + 1, object)
-        reach = np.array([max(extent - 1, 0) for extent in shape], object)
-        forms = attrs.evolve(self, outputs=node.args).affine_forms(len(shape))
+        tensor, total = self.arguments[node.detail], [0] * (len(shape) + 1)
+        forms = self.affine_forms(len(shape), node.args)
         for form, extent, stride in zip(forms, tensor.shape, tensor.strides, strict=True):
             if form is None:
                 return None
-            ends = form[:-1] * reach
-            if 0 not in shape and not 0 <= form[-1] + sum(ends[ends < 0]) <= form[-1] + sum(ends[ends > 0]) < extent:
+            ends = [x * (n - 1) for x, n in zip(form, shape, strict=False) if x]
+            low, high = sum(x for x in ends if x < 0), sum(x for x in ends if x > 0)
+            if 0 not in shape and not 0 <= form[-1] + low <= form[-1] + high < extent:
                 return None
-            total += form * stride
-        return Tensor.of(tensor.pointer + total[-1] * tensor.dtype.itemsize, tensor.dtype, shape, list(total[:-1]))
+            total = [x + y * stride for x, y in zip(total, form, strict=True)]
+        return Tensor.of(tensor.pointer + total[-1] * tensor.dtype.itemsize, tensor.dtype, shape, total[:-1])
 
-    def affine_forms(self, rank: int) -> list[Any]:
-        """For each output, its coefficients of the coordinates and then its constant; None if it is not affine."""
+    def affine_forms(self, rank: int, roots: Sequence[int]) -> list[list[int] | None]:
+        """For each node, its coefficients of the coordinates and then its constant; None if it is not affine."""
         forms: dict[int, Any] = {}
-        units = np.identity(rank + 1, object)
-        for number in needed(self.nodes, self.outputs):
+        for number in needed(self.nodes, roots):
             op, dtype, args, detail = self.nodes[number]
             terms, form = [forms[arg] for arg in args], None
-            if dtype not in (i32, i64) or any(term is None for term in terms):
+            if dtype not in (i64, i32) or None in terms:
                 pass
             elif op == "coordinate":
-                form = units[rank + detail]
+                form = [int(axis == detail) for axis in (*range(-rank, 0), None)]
             elif op == "constant":
-                form = units[-1] * int(np.frombuffer(detail, dtype)[0])
+                form = [*[0] * rank, int(np.frombuffer(detail, dtype)[0])]
             elif op == "argument" and isinstance(self.arguments[detail], Size | Long):
-                form = units[-1] * int(self.arguments[detail])
-            elif dtype == i64 and op in ("add", "subtract", "negative", "cast"):
-                form = terms[0] if op == "cast" else getattr(np, op)(*terms)
+                form = [*[0] * rank, int(self.arguments[detail])]
+            elif dtype == i64 and op in _LINEAR:
+                form = list(map(_LINEAR[op], *terms))
             elif dtype == i64 and op == "multiply" and not all(any(term[:-1]) for term in terms):
-                form = terms[0] * terms[1][-1] if any(terms[0][:-1]) else terms[1] * terms[0][-1]
+                line, factor = terms if any(terms[0][:-1]) else terms[::-1]
+                form = [x * factor[-1] for x in line]
             forms[number] = form
-        return [forms[output] for output in self.outputs]
+        return [forms[root] for root in roots]
 
     # Inside a kernel
 

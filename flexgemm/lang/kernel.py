@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 
 from . import builder, ir
-from .arguments import Argument, Hole, map_leaves, split
+from .arguments import Argument, map_leaves, split
 from .dtypes import u64
 from .isa.threads import await_earlier_kernels
 from .value import Value, fresh
@@ -29,19 +29,28 @@ def start_early() -> None:
     await_earlier_kernels()
 
 
-@functools.lru_cache(maxsize=512)
-def trace(function: Callable[..., None], static: tuple[Any, ...]) -> ir.Kernel:
-    """Run `function` on the static parts of its arguments, with a kernel parameter in each hole."""
-    kernel = ir.Kernel(function.__name__)
+@attrs.frozen
+class _Call:
+    """Those that differ only in their arguments are equal."""
 
-    def parameter(hole: Hole, name: str) -> Value:
-        value = fresh(u64 if hole.dtype == ir.TENSOR_MAP else hole.dtype, (), name=name)
-        kernel.parameters.append(ir.Parameter(value.ref.register, hole.dtype))
+    function: Callable[..., None]
+    static: tuple[Any, ...]
+    trees: tuple[Any, ...] = attrs.field(eq=False)
+
+
+@functools.lru_cache(maxsize=512)
+def _trace(call: _Call) -> ir.Kernel:
+    """Run the function with a kernel parameter in place of each argument."""
+    kernel = ir.Kernel(call.function.__name__)
+
+    def parameter(argument: Argument, name: str) -> Value:
+        value = fresh(u64 if argument.dtype == ir.TENSOR_MAP else argument.dtype, (), name=name)
+        kernel.parameters.append(ir.Parameter(value.ref.register, argument.dtype))
         return value
 
     with builder.building(kernel):
-        names = inspect.signature(function).parameters
-        function(*(map_leaves(parameter, tree, (Hole,), name) for name, tree in zip(names, static, strict=True)))
+        names = inspect.signature(call.function).parameters
+        call.function(*(map_leaves(parameter, tree, name) for name, tree in zip(names, call.trees, strict=True)))
     return kernel
 
 
@@ -57,4 +66,4 @@ class Launch:
 def launch(function: Callable[..., None], blocks: int, *trees: Any) -> Launch:
     """Describe a launch of `function(*trees)` on `blocks` blocks, tracing it unless only its arguments are new."""
     static, arguments = split(trees)
-    return Launch(trace(function, static), blocks, tuple(arguments))
+    return Launch(_trace(_Call(function, static, trees)), blocks, arguments)

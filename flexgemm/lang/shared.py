@@ -175,7 +175,8 @@ class Tile:
         lane = lane_index()
         rows, columns = (lane & 8, lane // 16 * 8) if down else (lane // 16 * 8, lane & 8)
         rows, columns = (rows + lane % 8, columns) if self.layout.inner else (rows, columns + lane % 8)
-        return self.at(rows + i, (columns if self.dtype.itemsize == 2 else columns * 2 // self.dtype.itemsize) + j)
+        columns = columns if self.dtype.itemsize == 2 else columns * 2 // self.dtype.itemsize
+        return self.shifted(i).at(rows, columns + j) if self.layout.inner else self.shifted(0, j).at(rows + i, columns)
 
     def __getitem__(self, index: tuple[Any, Any]) -> Value:
         return self.read(*index)[..., 0]

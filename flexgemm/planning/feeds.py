@@ -10,7 +10,7 @@ import attrs
 from ..kernels.coarse import Coarse
 from ..kernels.order import Reach
 from ..kernels.register_routes import Inlined, Unpacked
-from ..kernels.routes_in import Gathered
+from ..kernels.routes_in import Gathered, TmaIn
 from ..kernels.schedule import Schedule
 from ..kernels.stages import Factor
 from ..lang import Size, Tensor, TileLayout
@@ -57,7 +57,9 @@ class Feed:
     def _routes(self, views: Sequence[Tensor | None], *, rounding: bool = True) -> list[Any]:
         options = {"rounding": rounding and not self.is_coarse, "shared": not self.is_coarse}
         pairs = zip(views, self.layouts, strict=True)
-        return [direct_route(view, layout, self.schedule, self.side, **options) for view, layout in pairs]
+        routes = [direct_route(view, layout, self.schedule, self.side, **options) for view, layout in pairs]
+        crowded = len(routes) > 2  # the producer has too few registers to cut so many planes' boxes
+        return [attrs.evolve(x, rows=None, ends=()) if crowded and isinstance(x, TmaIn) else x for x in routes]
 
     @functools.cached_property
     def direct(self) -> list[Any]:

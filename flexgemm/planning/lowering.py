@@ -167,9 +167,9 @@ class _Lowering:
 
     def _resident(self, schedule: Schedule) -> int:
         """The blocks, or the clusters, of a persistent kernel."""
-        return (
-            self.target.sms // schedule.cluster_blocks if schedule.loop == "specialised" else RESIDENT * self.target.sms
-        )
+        if schedule.loop == "specialised":
+            return self.target.clusters[schedule.cluster_blocks - 1]
+        return RESIDENT * self.target.sms
 
     def _cuts(self, problem: Problem, schedule: Schedule, tiles: int) -> Cuts:
         steps = ceil_div(problem.k, schedule.tile[2])

@@ -18,7 +18,8 @@ from .spec import Spec
 # The terms, and the least of M and N, from which splitting repays its launches and its passes over the operands.
 SPLIT_FROM = 2**25, 96
 SCALED_SPLIT_FROM = 2**32, 512
-BATCHED_SPLIT_FROM = 160  # M N / (M + N), in a batch: that fills the GPU, and so speeds up multiply-add
+# Under this M N / (M + N), multiply-add wins in a batch, which fills the GPU, or if the planes would not stay in L2.
+THIN, CACHED = 160, 2**22
 SPLIT_CAPABILITIES = 80, 90  # consumer GPUs' tensor cores never repay it
 DOUBLE_SHARE, BYTE_SHARE = 0.88, 0.72  # of their peaks, that products of float64 and of int8 reach
 OZAKI_OPERAND, OZAKI_RESULT, OZAKI_LAUNCHES = 1.1e-11, 6e-12, 4e-5  # seconds: for an element of each, and in all
@@ -89,8 +90,8 @@ def _splits(schedule: Schedule, pays: bool) -> bool:
 
 def _single(spec: Spec, factors: Factors, capability: int) -> Operator:
     (m, n, k), count = factors.sizes, math.prod(factors.batch)
-    apart = count > 1 and m * n < BATCHED_SPLIT_FROM * (m + n)
-    terms = 0 if apart else count * m * n * k * sum(map(len, factors.sums))
+    thin = (count > 1 or (m + n) * k > CACHED) and m * n < THIN * (m + n)
+    terms = 0 if thin else count * m * n * k * sum(map(len, factors.sums))
     pays, scaling_pays = (
         terms >= least and min(m, n) >= size and k >= 64 and capability in SPLIT_CAPABILITIES
         for least, size in (SPLIT_FROM, SCALED_SPLIT_FROM)

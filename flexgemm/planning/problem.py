@@ -6,7 +6,7 @@ from typing import Any
 
 import attrs
 
-from ..kernels.routes_in import Boxes
+from ..kernels.boxes import Boxes
 from ..kernels.scattering import Combining
 from ..lang import Tensor, round_up
 from ..lang.dtypes import BYTES, FP8, HALVES, DType, c128, f32, f64, i32, tf32

@@ -5,7 +5,8 @@ import math
 import attrs
 
 from ..backends import Target
-from ..kernels.routes_in import AsyncIn, TmaIn, vector_bytes
+from ..kernels.boxes import vector_bytes
+from ..kernels.routes_in import AsyncIn, TmaIn
 from ..kernels.routes_out import PredicatedOut, TmaOut
 from ..kernels.schedule import Schedule
 from ..kernels.staged import Staged

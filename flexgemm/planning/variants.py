@@ -22,8 +22,8 @@ class Pattern:
 
     @property
     def is_diagonal(self) -> bool:
-        forms = self.present.graph.formula(*self.k_range).affine_forms(2)
-        return [None if form is None else form.tolist() for form in forms] == [[1, 0, 0], [0, 1, 0]]
+        ends = self.present.graph.formula(*self.k_range)
+        return ends.affine_forms(2, ends.outputs) == [[1, 0, 0], [0, 1, 0]]
 
 
 def variants(plain: Factors, patterns: Sequence[Pattern | None], capability: int) -> list[Factors]:

@@ -48,7 +48,7 @@ def variations(schedule: Schedule) -> list[Rule]:
     return [
         *(rules.Pipeline(x) for x in (stages + 1, stages + 4, max(2, stages // 2), max(2, stages - 1))),
         *(rules.Reorder(*x) for x in ((2 * band, False), (max(1, band // 2), False), (band, True))),
-        *(rules.Cluster(*x) for x in ((1, 1), (2, 1), (1, 2))),
+        *(rules.Cluster(*x) for x in ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4), (4, 2), (2, 4))),
         *(rules.SplitK(max(1, x)) for x in (1, split - 1, split + 1, 2 * split // 3, 3 * split // 2)),
         *(rules.StreamK(x) for x in (1, 2)),
         rules.Swap(),

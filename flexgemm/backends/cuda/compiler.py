@@ -48,9 +48,8 @@ def nvrtc_version() -> str:
 
 
 def cache_folder() -> Path:
-    if folder := os.environ.get("FLEXGEMM_CACHE_DIR"):
-        return Path(folder)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "flexgemm"
+    shared = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("FLEXGEMM_CACHE_DIR") or f"{shared}/flexgemm")
 
 
 def made_cache_folder() -> None:

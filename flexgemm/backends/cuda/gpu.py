@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import attrs
 import numpy as np
 from cuda.bindings import driver as cu
 
@@ -52,6 +53,20 @@ class Gpu:
         self.target = Target.queried(name, arch, *limits, int(check(cu.cuDeviceTotalMem(handle))))
         self.context = check(cu.cuDevicePrimaryCtxRetain(handle))
         self._functions: dict[str, Any] = {}
+        if self.target.has_wgmma:
+            counts = map(self._clusters, range(3, len(self.target.clusters) + 1))
+            self.target = attrs.evolve(self.target, clusters=(*self.target.clusters[:2], *counts))
+
+    def _clusters(self, blocks: int) -> int:
+        """How many run at once. It differs between chips of one model, which have lost different SMs."""
+        size, config = cu.CUlaunchAttribute(), cu.CUlaunchConfig()
+        size.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        size.value.clusterDim.x, size.value.clusterDim.y, size.value.clusterDim.z = blocks, 1, 1
+        config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+        config.blockDimX = config.blockDimY = config.blockDimZ = 1
+        config.sharedMemBytes, config.attrs, config.numAttrs = self.target.shared_bytes, [size], 1
+        with self:
+            return max(1, int(check(cu.cuOccupancyMaxActiveClusters(self._function(ir.Kernel("empty")), config))))
 
     def __enter__(self) -> None:
         """Make this GPU the thread's current one; afterwards, whichever was is restored."""

@@ -82,7 +82,8 @@ def _resolve(argument: Any, words: Sequence[Any]) -> Any:
     tensor = attrs.evolve(argument, pointer=_resolve(argument.pointer, words))
     aligned = all(0 <= x < 2**40 and x % 16 == 0 for x in tensor.strides) and tensor.pointer % 16 == 0  # type: ignore[operator]
     sized = all(0 < x <= 2**32 for x in tensor.shape) and all(0 < x <= 256 for x in tensor.box)
-    if not (aligned and sized and tensor.swizzle in (16, 32, 64, 128) and tensor.box[0] * tensor.itemsize % 16 == 0):
+    row = tensor.box[0] * tensor.itemsize
+    if not (aligned and sized and row % 16 == 0 and (tensor.swizzle == 16 or row <= tensor.swizzle in (32, 64, 128))):
         raise KernelError(f"the driver would refuse this tensor map: {tensor}")
     return tensor
 

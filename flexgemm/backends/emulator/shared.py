@@ -27,7 +27,7 @@ class Access(NamedTuple):
 class SharedMemory:
     def __init__(self, size: int, clocks: Clocks) -> None:
         self.size, self.clocks = size, clocks
-        size += -size % 16
+        size += -size % 1024
         self.bytes = np.zeros(size, np.uint8)
         self.writers = np.zeros(size, np.int16)
         self.written = np.zeros(size, np.int32)  # the writer's epoch; 0 where nothing has written

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..dtypes import i32, u8, u16, u64, unsigned
+from ..dtypes import boolean, i32, u8, u16, u64, unsigned
 from ..instruction import Issuer, Threads, instruction
 from .convert import tf32_bits
 
@@ -53,19 +53,25 @@ tma_stores = Queue("tma_store", "cp.async.bulk.commit_group;", "cp.async.bulk.wa
 
 
 @functools.cache
-def async_copy(size: int) -> Issuer:
-    """Copy 4, 8 or 16 bytes to shared memory. Only the first `valid` are read; the rest become zero."""
-    ptx = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [$target], [$source], {size}, $valid;"
+def async_copy(size: int, whole: bool = False) -> Issuer:
+    """Where `wanted`, copy 4, 8 or 16 bytes to shared memory. Only the first `valid` are read; the rest become zero.
 
-    @instruction(ptx, {"target": i32, "source": u64, "valid": i32}, name=f"async_copy_{size}")
-    def meaning(threads: Threads, target: np.ndarray, source: np.ndarray, valid: np.ndarray) -> None:
+    If `whole`, `valid` is true for all of them or false for none, which takes fewer instructions.
+    """
+    ptx = f"@$wanted cp.async.{'cg' if size == 16 else 'ca'}.shared.global [$target], [$source], {size}, "
+    ptx = f"{{ .reg .pred none; not.pred none, $valid; {ptx}none; }}" if whole else f"{ptx}$valid;"
+    ports: dict[str, Any] = {"target": i32, "source": u64, "valid": boolean if whole else i32, "wanted": boolean}
+
+    @instruction(ptx, ports, name=f"async_copy_{size}{'_whole' * whole}")
+    def meaning(threads: Threads, target: np.ndarray, source: np.ndarray, valid: np.ndarray, wanted: Any) -> None:
+        valid = valid * wanted * (size if whole else 1)
         if (source[valid > 0] % size).any() or (valid < 0).any() or (valid > size).any():
             raise threads.fail(f"cp.async needs a source aligned to {size} bytes, and 0 to {size} valid bytes")
         data = threads.load("global", source, u8, size, valid == size)
         for byte in range(valid[valid < size].max(initial=0)):
             partial = (byte < valid) & (valid < size)
             data[..., byte] |= threads.load("global", source + np.uint64(byte), u8, 1, partial)[..., 0]
-        threads.store("shared", target, data, queue="copy")
+        threads.store("shared", target, data, wanted, queue="copy")
 
     return meaning
 
@@ -73,6 +79,13 @@ def async_copy(size: int) -> Issuer:
 @instruction("fence.proxy.async.shared::cta;")
 def fence_proxy(threads: Threads) -> None:
     """Comes between a thread's ordinary stores to shared memory and their being read by TMA or wgmma."""
+    threads.fence_proxy()
+
+
+@instruction("", {"address": i32, "size": i32}, serial=True)
+def leave_undefined(threads: Threads, address: int, size: int) -> None:
+    """Says that shared memory may be read where nothing has written. The emulator puts NaNs there."""
+    threads.store("shared", np.arange(address, address + size, 1024), np.full((size // 1024, 1024), 255, u8))
     threads.fence_proxy()
 
 
@@ -91,7 +104,9 @@ def _box(threads: Threads, handle: int, shared: int, origin: tuple[int, ...]) ->
     for axis, (start, count, extent, stride) in enumerate(zip(origin, tensor.box, tensor.shape, strides, strict=True)):
         index = (start + np.arange(count, dtype=np.int64)).reshape(-1, *[1] * axis)
         address, inside = address + index * stride, inside & (index >= 0) & (index < extent)
-    chunks = swizzle(shared + np.arange(0, address.size * tensor.itemsize, 16), tensor.swizzle)
+    row = tensor.box[0] * tensor.itemsize
+    starts = np.arange(address.size // tensor.box[0])[:, None] * max(row, tensor.swizzle)
+    chunks = swizzle(shared + (starts + np.arange(0, row, 16)).ravel(), tensor.swizzle)
     return unsigned(tensor.itemsize), address.reshape(-1, 1), inside.reshape(-1, 1), chunks
 
 
@@ -106,19 +121,36 @@ def tma_load(rank: int, multicast: bool = False) -> Issuer:
     With multicast, the box and the count go to the same addresses in each block of the cluster that `blocks` names.
     """
     axes, source = _coordinates(rank)
-    ports = {"target": i32, "barrier": i32, "map": u64, **axes} | ({"blocks": u16} if multicast else {})
+    ports = {"wanted": boolean, "target": i32, "barrier": i32, "map": u64, **axes} | (
+        {"blocks": u16} if multicast else {}
+    )
     ptx = (
-        f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        f"@$wanted cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
         f"{'.multicast::cluster' * multicast} [$target], {source}, [$barrier]{', $blocks' * multicast};"
     )
 
     @instruction(ptx, ports, name=f"tma_load_{rank}d{'_multicast' * multicast}", serial=True)
-    def meaning(threads: Threads, target: int, barrier: int, handle: int, *rest: int) -> None:
+    def meaning(threads: Threads, wanted: bool, target: int, barrier: int, handle: int, *rest: int) -> None:
+        if not wanted:
+            return
         dtype, addresses, inside, chunks = _box(threads, handle, target, rest[:rank])
         box = threads.load("global", addresses, dtype, 1, inside).ravel()
         data = (tf32_bits(box, ties_away=False) if threads.tensor_map(handle).tf32 else box).view(u8).reshape(-1, 16)
         for block in [b for b in range(16) if rest[rank] >> b & 1] if multicast else [None]:
             threads.barrier(barrier, block).deliver(chunks, data)
+
+    return meaning
+
+
+@functools.cache
+def tma_warm(rank: int) -> Issuer:
+    """Bring a box into the L2 cache. That never changes what a later load gets, so it may come before any wait."""
+    axes, source = _coordinates(rank)
+    ptx = f"@$wanted cp.async.bulk.prefetch.tensor.{rank}d.L2.global {source};"
+
+    @instruction(ptx, {"wanted": boolean, "map": u64, **axes}, name=f"tma_warm_{rank}d", serial=True)
+    def meaning(threads: Threads, wanted: bool, handle: int, *origin: int) -> None:
+        _box(threads, handle, 0, origin)
 
     return meaning
 

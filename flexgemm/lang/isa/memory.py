@@ -86,14 +86,18 @@ _COMBINE: dict[str, Any] = {
 
 
 @functools.cache
-def atomic(operation: str, space: Space, dtype: DType) -> Issuer:
-    """`old = atomic(...)(address, value)`; "cas" takes the expected value before the new one."""
+def atomic(operation: str, space: Space, dtype: DType, *, ordered: bool = False) -> Issuer:
+    """`old = atomic(...)(address, value)`; "cas" takes the expected value before the new one.
+
+    One that is `ordered` publishes the accesses before it, and sees what the earlier such ones published.
+    """
     values = {"expected": dtype, "value": dtype} if operation == "cas" else {"value": dtype}
     suffix = _ATOMIC_TYPES[dtype] if operation in ("add", "min", "max") else f"b{8 * dtype.itemsize}"
-    ptx = f"atom.{space}.{operation}.{suffix} $old, [$address], {', '.join('$' + key for key in values)};"
+    opcode = f"atom{'.acq_rel.gpu' * ordered}.{space}.{operation}.{suffix}"
+    ptx = f"{opcode} $old, [$address], {', '.join('$' + key for key in values)};"
     ports: dict[str, Any] = {"old": out(dtype), "address": ADDRESS[space], **values}
 
-    @instruction(ptx, ports, name=f"atomic_{operation}_{space}", serial=True)
+    @instruction(ptx, ports, name=f"atomic_{operation}_{space}{'_ordered' * ordered}", serial=True)
     def meaning(threads: Threads, address: int, *operands: Any) -> Any:
         old = threads.load(space, np.array([address]), dtype, 1, queue="atomic")
         new = _COMBINE[operation](old, *(np.array(x, dtype) for x in operands))

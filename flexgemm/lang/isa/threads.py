@@ -7,7 +7,7 @@ import numpy as np
 
 from ..dtypes import boolean, i32, u32
 from ..instruction import Condition, Issuer, Threads, instruction, out
-from ..value import Value
+from ..value import Value, as_value
 
 WARP, WARPGROUP = 32, 128
 
@@ -37,7 +37,7 @@ def shuffle(value: Value, lane: Any) -> Value:
     if value.dtype.itemsize < 4:
         bits = value.view(f"u{value.dtype.itemsize}")
         return shuffle(bits.astype(u32), lane).astype(bits.dtype).view(value.dtype)
-    taken: Value = shuffle_word(value[..., None].view(u32), lane)
+    taken: Value = shuffle_word(value[..., None].view(u32), as_value(lane, i32)[..., None])
     return taken.view(value.dtype)[..., 0]
 
 

@@ -14,6 +14,7 @@ from ...lang import Tensor
 from ...lang.dtypes import f32
 from ...lang.fragment import STRIP
 from ...lang.isa.threads import WARP
+from ...memo import memoised
 from ...operators import Product
 from ..problem import Problem
 from ..routing import has_whole_rows, inlined, output, stage_layouts
@@ -22,6 +23,7 @@ MAX_WARPS = 16  # that multiply
 LEAST_SPARE = 32  # registers that a thread needs beside its accumulators
 
 
+@memoised
 def most_stages(problem: Problem, schedule: Schedule, target: Target) -> int:
     """How many stages fit in shared memory, beside the patches and the barriers."""
     fixed = schedule.teams * schedule.team_warps * output(problem, schedule, target).bytes_per_warp + 16
@@ -84,14 +86,15 @@ def widest_wgmma(schedule: Schedule) -> int:
 
 def merging_registers(problem: Problem, schedule: Any, limit: Any) -> Any:
     """For the parts of a shared K that are loaded at once."""
-    return np.clip((limit - problem.sums * accumulator_registers(problem, schedule) - 40) // 16 * 16, 16, 96)
+    return np.clip((limit - problem.sums * accumulator_registers(problem, schedule) - 40) // 16 * 16, 16, 128)
 
 
 def spare_registers(problem: Problem, schedule: Schedule, results: Output) -> int:
     """Those that the epilogue's operands can wait in. Cores that load fragments leave none."""
-    if schedule.core != "wgmma" or problem.epilogue.weight > HEAVY:
+    if schedule.core != "wgmma" or problem.epilogue.weight > HEAVY or problem.operator.rounds > 1:
         return 0
     predicated = any(isinstance(route, PredicatedOut) for route in results.routes)
     working = 80 if predicated else 24 if schedule.pingpong else 48
     working += 48 if inlined(problem, schedule, 0) else 0
-    return max(0, register_limit(schedule) - int(needed_registers(problem, schedule)) - working)
+    left = register_limit(schedule) - int(needed_registers(problem, schedule))
+    return max(left - working, 8 * (left >= 40 and working <= 48))

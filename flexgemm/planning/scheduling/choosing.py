@@ -15,9 +15,10 @@ from ..problem import Problem
 from .budgets import most_stages
 from .cost import Model
 from .derivations import refusal
+from .repertoire import MARGIN, is_layer, stocked
 from .space import MAX_STAGES, Traits, space_of
 
-SHARING_REGISTERS = 32  # further ones that a kernel needs if it shares K
+SHARING_REGISTERS = 28  # further ones that a kernel needs if it shares K
 LONGEST_SHARED = 2**22  # steps, so that those of all the shared tiles can be counted
 
 
@@ -41,7 +42,7 @@ def _sharing(model: Model, times: Any) -> tuple[Any, Any, Any]:
 
 
 def _ranking(model: Model) -> Iterator[tuple[int, int, int, float]]:
-    """Places in the space, each with a `split`, a `stream` and a time, from the fastest on."""
+    """Places in the space, each with a `split`, a `stream` and a time: the choice, then from the fastest on."""
     problem, wanted = model.problem, model.space.wanted
     given = wanted.split or 1, wanted.stream or 0
     times = model.times(slice(None), *given)
@@ -54,12 +55,15 @@ def _ranking(model: Model) -> Iterator[tuple[int, int, int, float]]:
         place, split, stream = (at, *given) if at < count else shared[:, at - count].tolist()
         return place, split, stream, float(times[at])
 
-    yield entry(first := int(times.argmin()))  # as a rule, no other is asked for
+    first = int(times.argmin())
+    if is_layer(problem, model.space) and (stock := stocked(model.space)).size:
+        first = int(stock[times[stock].argmin()]) if times[stock].min() < MARGIN * times[first] else first
+    yield entry(first)  # as a rule, no other is asked for
     yield from (entry(at) for at in times.argsort(kind="stable").tolist() if at != first)
 
 
 def ranked(problem: Problem, target: Target, wanted: Schedule) -> Iterator[tuple[Schedule, float]]:
-    """The legal schedules that have the `wanted` fields, and their predicted microseconds, from the fastest on."""
+    """The legal schedules that have the `wanted` fields, and their predicted microseconds, in `_ranking`'s order."""
     space, refusals, found = space_of(Traits.of(problem, target), wanted), collections.Counter[str](), False
     for at, split, stream, time in _ranking(Model(problem, target, space)):
         least = space.schedule(at, split, stream)

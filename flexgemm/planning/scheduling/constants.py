@@ -5,40 +5,45 @@ import numpy as np
 WGMMA, MMA, DMMA, SCALAR = range(4)  # the arrays have a number for each core
 
 # One step's products
-SLOWDOWN = np.array([1.02, 1.22, 0.96, 0.968])  # the scale, with the whole GPU under load
-IDLE_SPEEDUP = np.array([0.376, 0.232, 0.0376, 0.0603])  # it is that much less when the other SMs are idle
-SMALL = np.array([9.33, 8.25, 5, 16.5])  # for the fragments that a small tile loads
-OWN_LOADS = np.array([1, 1, 1.09, 1.15])  # in the multistage loop, where the threads that multiply also load
-ALONE = np.array([1, 1.64, 1.52, 1.01])  # in that loop, if an SM has no second block to hide its barriers
+SLOWDOWN = np.array([1.02, 0.946, 0.893, 0.98])  # the scale
+IDLE_SPEEDUP = np.array([0.4, 0.25, 0.1, 0.1])  # over several waves, at the power limit, idle SMs speed up the rest
+POWER = 0.12  # and loads slow them, by this share of L2's time
+DRIFT = 1.06  # clusters of over two blocks also wait for each other more
+SMALL = np.array([17.1, 14, 5, 16.5])  # for the fragments that a small tile loads
+OWN_LOADS = np.array([1, 1, 1.25, 1.06])  # in the multistage loop, where the threads that multiply also load
+ALONE = np.array([1, 1.8, 1.3, 1.03])  # in that loop, if an SM has no second block to hide its barriers
 INLINE, INLINE_ELEMENT, UNPACK_ELEMENT = 0.01, 4.5e-6, 2.2e-5  # a share of a step; for each instruction, and each code
 PAUSES = 1.5  # in ping-pong, if a team stops between its products, for no other multiplies meanwhile
 ACROSS = 1.05  # the scalar core's loop is scheduled worse if only its left operand runs along K
 SPILLS = 2
 
 # One step's loads, which are counted in lines of 128 bytes
-TMA_LINE, ASYNC_LINE = 6.24e-4, 1.36e-3  # through one SM's port
-L2_SLOWDOWN = 0.592
-MISALIGNED_TMA, MISALIGNED_L2, BARELY_ALIGNED_L2 = 1.24, 1.32, 1.68  # rows that straddle lines, and sectors too
-MULTICAST = 0.616  # of the cost of loading a tile alone
-OVERHANG = 0.925  # further, for the share of the tiles that lies outside the operand
-CROWDING = 0.67  # with over half of the SMs in use, this share of the rest might as well be
-LATENCY = 0.629
-SHALLOW = 1.06  # short steps whose wgmmas run on hold a second stage, so with under four, a slow load stops them
-STEP_FLOOR = 0.0638
+TMA_LINE, ASYNC_LINE = 1.42e-4, 1.18e-3  # to ask for one
+L2_SLOWDOWN = 0.594
+MISALIGNED_TMA, MISALIGNED_L2 = 2.16, 1.28  # rows that straddle lines
+BARELY_ALIGNED_TMA, BARELY_ALIGNED_L2 = 8.19, 1.9  # and sectors too
+RECEIVED = 0.156  # of `TMA_LINE`, for a line that another block asked for
+BRIEF = 1.03  # memory's time, if tiles' rows are short
+CROWDING = 0.588  # with over half of the SMs in use, this share of the rest might as well be
+LATENCY = 0.83
+SHALLOW = 1.04  # short steps whose wgmmas run on hold a second stage, so with under four, a slow load stops them
+STEP_FLOOR = 0.0381
 GATHER_STEP, GATHER_ELEMENT = 0.6, 1e-4
 STREAMING = 1.02  # workers leave the shared tiles at different times, and so drift apart
 UNEVEN = 1.1  # neighbours with different K ranges drift apart, and no longer share their loads
 
 # A tile's epilogue
-EPILOGUE_START, EPILOGUE, TRANSPOSED, OWN_STORES = 0.0554, 2.37e-5, 1.62, 1.56  # once; for each element; two factors
-NARROW, PREDICATED = 1.16, 1.16  # if patches are under 128 bytes wide; if rows are not whole vectors
+EPILOGUE_START, EPILOGUE, TRANSPOSED, OWN_STORES = 0.05, 2.36e-5, 1.68, 2.74  # once; for each element; two factors
+NARROW, PREDICATED = 1.17, 1.16  # if patches are under 128 bytes wide; if rows are not whole vectors
+STRADDLING, TRANSPOSED_STRADDLING = 1.81, 2.01  # if rows start in the middle of sectors
+HALF_SECTORS = 2.16  # memory's time for such a result, if it is transposed too
 WIDE = 1.6  # further, for each byte of an element past two, since all the SMs then wait for L2
 INSTRUCTION, OPERAND, FOLD, FOLD_DOWN = 6e-6, 6e-5, 4e-5, 1.5e-4  # further, for each of these that an element has
-HALF_TEAM, TAKING_TURNS = 2.68, 0.95  # in ping-pong, half as many warps store it; and large tiles run on unbroken
-MERGE, MERGE_PART, MERGE_STORE, MERGE_LOAD = 1.59, 0.0261, 4.1e-5, 7.2e-6  # once; for each part; for each byte
+HALF_TEAM, TAKING_TURNS = 2.22, 0.96  # in ping-pong, half as many warps store it; and large tiles run on unbroken
+MERGE, MERGE_PART, MERGE_STORE, MERGE_LOAD = 1.48, 0.036, 4.47e-5, 9.51e-6  # once; for each part; for each byte
 
 # The whole launch
-TMA_LAUNCH, ASYNC_LAUNCH, CLUSTER_LAUNCH, FILL_LINE = 1.58, 1.25, 0.0559, 1.59e-3
-MEMORY_LAUNCH, MEMORY_SLOWDOWN = 1.51, 1.15
+TMA_LAUNCH, ASYNC_LAUNCH, CLUSTER_LAUNCH, FILL_LINE = 0.995, 0.611, 0.02, 1.81e-3
+MEMORY_LAUNCH, MEMORY_SLOWDOWN = 1.69, 1.08
 PACK_LAUNCH = 6  # a second launch costs the host more than the GPU
 UNUSED = 0.25  # what packing's unwritten parts count for: their blocks still start, and they still take up memory

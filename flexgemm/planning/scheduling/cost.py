@@ -11,7 +11,7 @@ import attrs
 import numpy as np
 
 from ...backends import Target
-from ...kernels.routes_in import vector_bytes
+from ...kernels.boxes import vector_bytes
 from ...kernels.streaming import Cuts
 from ...lang import Tensor, ceil_div
 from ..problem import Matrix, Problem, Source
@@ -27,7 +27,7 @@ PATCH_BYTES = 4096  # about what each warp takes of shared memory
 
 def _soft_max(*times: Any) -> Any:
     """Limits that are close to each other interfere."""
-    return np.cbrt(sum(time * time * time for time in times))
+    return np.sqrt(np.sqrt(sum(np.square(time * time) for time in times)))
 
 
 def _alignment(view: Tensor | None, inner: int) -> int:
@@ -50,6 +50,17 @@ def _making(matrix: Matrix, source: Source) -> float:
     return c.INLINE_ELEMENT * (loading + source.formula.weight + 4 * placed)
 
 
+def _straddles(result: Matrix) -> bool:
+    """Whether its rows start in the middle of sectors. A transposed patch's rows are then two halves of one."""
+    return _alignment(result.views[0], result.inner) == 16
+
+
+def _storing(result: Matrix, swap: bool) -> float:
+    if result.inner ^ swap:
+        return c.STRADDLING if _straddles(result) else 1
+    return c.TRANSPOSED_STRADDLING if _straddles(result) else c.TRANSPOSED
+
+
 @attrs.define
 class Loads:
     """What it takes to get the operands to the core."""
@@ -57,6 +68,7 @@ class Loads:
     packing: Any = 0  # once
     memory: Any = 0
     lines: Any = 0  # the rest are for each step
+    room: Any = 0
     port: Any = 0
     shared: Any = 0  # if every SM is busy
     gathering: Any = 0
@@ -75,20 +87,28 @@ class Model:
         for operand, matrix in enumerate((problem.a, problem.b)):
             extent, blocks, sharers = space.operands[operand]
             count, density = ceil_div(matrix.shape[-2], span := extent * blocks), self._density(operand, span)
-            self._load(operand, matrix, extent, sharers, density, 1 - matrix.shape[-2] / np.maximum(count * span, 1))
+            self._load(operand, matrix, extent, sharers, density, matrix.shape[-2] / np.maximum(count * span, 1))
             tiles = tiles * count
             if problem.k_ranges[operand] is not None:
                 along = (space.cluster[0] > space.cluster[1]) ^ space.swap == operand
                 self.density = np.minimum(self.density, density)
                 self.unevenness = np.maximum(self.unevenness, np.where(along & (density < 1), c.UNEVEN, 1))
-        self.tiles, self.workers = np.maximum(tiles, 1), np.maximum(target.sms // space.cluster_blocks, 1)
+        self.tiles, self.workers = (
+            np.maximum(tiles, 1),
+            np.array(target.clusters)[np.minimum(space.cluster_blocks, len(target.clusters)) - 1],
+        )
         self.steps = np.ceil(problem.k * self.density / space.tile[2]).astype(int)
         self.latency, shallowness = self._pipeline()
         self.arithmetic, (work, stores) = self._arithmetic() * shallowness, self._epilogue()
         self.epilogue, self.hidden = work + stores, np.maximum(work + stores, c.HALF_TEAM * stores)
         self.start = np.where(space.specialised, c.TMA_LAUNCH, c.ASYNC_LAUNCH) + self.loads.lines * c.FILL_LINE
-        self.start += c.CLUSTER_LAUNCH * (space.cluster_blocks > 1)
-        results = sum(math.prod(x.distinct_shape) * _size(x) for x in set(problem.results))
+        self.start += c.CLUSTER_LAUNCH * space.hops
+        results = sum(
+            math.prod(x.distinct_shape)
+            * _size(x)
+            * np.where(_straddles(x) & (space.swap == x.inner), c.HALF_SECTORS, 1)
+            for x in set(problem.results)
+        )
         self.memory = c.MEMORY_LAUNCH + self.loads.memory + results * self.byte
         spare = space.register_limit - needed_registers(problem, space)
         self.surplus = spare - comfortable_registers(problem, space)  # of registers
@@ -115,22 +135,26 @@ class Model:
             stores = size * c.MERGE_STORE * np.minimum(1, sharers * blocks / sms)
             merging = (parts > 1) * turns * (c.MERGE + stores + parts * (c.MERGE_PART + size * c.MERGE_LOAD))
             span = span * np.where(stream, c.STREAMING, 1)
-        idle = 1 - np.minimum(tiles * steps * blocks / np.maximum(span * sms, 1), 1)
+        busy = np.minimum(tiles * steps / np.maximum(span * workers, 1), 1)
+        idle = 1 - busy * workers * blocks / sms
 
         alone = ~of(space.specialised) & (used <= sms)
-        arithmetic = of(self.arithmetic) * (1 - c.IDLE_SPEEDUP[of(space.kind)] * idle)
+        sustained = np.where(blocks > 2, c.DRIFT, 1) - c.IDLE_SPEEDUP[of(space.kind)] * (1 - busy)
+        arithmetic = of(self.arithmetic) * np.where(waves > 2, sustained, 1)
         arithmetic *= np.where(alone, c.ALONE[of(space.kind)], 1)
         shared = of(loads.shared) * (1 - idle * np.where(2 * used > sms, 1 - c.CROWDING, 1))
-        step = _soft_max(arithmetic, of(loads.port), shared, of(self.latency) * (1 + alone), c.STEP_FLOOR)
+        step = _soft_max(
+            arithmetic + c.POWER * shared, of(loads.port), shared, of(self.latency) * (1 + alone), c.STEP_FLOOR
+        )
         main, epilogue = (
             span * (step + of(loads.gathering)) * (problem.operator.rounds * of(self.unevenness)),
             of(self.epilogue),
         )
         turn = main / waves * np.where((of(loads.making) > 0) | bool(problem.operator.scratch), c.PAUSES, 1)
-        unbroken = np.where(of(space.tile[0]) > 64, c.TAKING_TURNS, 1)
+        unbroken = np.where(of(space.area) > 128 * 128, c.TAKING_TURNS, 1)
         in_turns = turn + epilogue + (waves - 1) * np.maximum(turn * unbroken, of(self.hidden))
         running = np.where(of(space.pingpong), in_turns, main + waves * epilogue) * of(self.handicap)
-        return of(loads.packing) + _soft_max(of(self.start) + running, of(self.memory)) + merging
+        return of(loads.packing) + np.cbrt((of(self.start) + running) ** 3 + of(self.memory) ** 3) + merging
 
     def _density(self, operand: int, spans: Any) -> Any:
         """The share of K that is not skipped, for so many rows of A or of B. It is a mean over a sample."""
@@ -147,7 +171,7 @@ class Model:
         start, stop = (np.clip(end, 0, problem.k) for end in (ends[0], ends[1] + 1))
         return np.broadcast_to(np.maximum(stop - start, 0), first.shape).mean(0)[places] / problem.k
 
-    def _load(self, operand: int, matrix: Matrix, extent: Any, sharers: Any, density: Any, overhang: Any) -> None:
+    def _load(self, operand: int, matrix: Matrix, extent: Any, sharers: Any, density: Any, filled: Any) -> None:
         """Add an operand's part to the loads."""
         space, loads, depth = self.space, self.loads, self.space.tile[2]
         size, stored, elements = _size(matrix), stored_size(matrix), math.prod(matrix.distinct_shape)
@@ -168,24 +192,21 @@ class Model:
             alignment = np.where(packed, LINE, alignment)
             gathering = c.GATHER_STEP + extent * depth * c.GATHER_ELEMENT * matrix.rounds
             loads.gathering = loads.gathering + (alignment < 4) * gathering
-        loads.memory = loads.memory + density * elements * loaded * self.byte
+        brief = np.where(inner, depth, extent) * loaded < 2 * LINE  # memory is faster in runs of two lines
+        loads.memory = loads.memory + density * elements * loaded * self.byte * np.where(brief, c.BRIEF, 1)
 
-        lines = extent * depth * (loaded / LINE)
-        if not np.all(inner):  # its rows run across K, in panels that are loaded whole
+        rows = np.minimum(extent, max(matrix.shape[-2], 1))
+        lines = np.where(inner, rows * depth * (loaded / LINE), np.ceil(rows * (loaded / LINE)) * depth)
+        if not np.all(inner):  # its tiles start wherever the last ones ended
             row = np.ceil(extent * loaded).astype(int)
-            padded = (inner == 0) & (row > LINE // 2)
-            lines = np.where(padded, ceil_div(row, LINE) * depth, lines)
-            alignment = np.where(padded, np.minimum(alignment, row & -row), alignment)
-        tma = c.TMA_LINE * np.where(alignment < LINE, c.MISALIGNED_TMA, 1)
+            alignment = np.where((inner == 0) & (rows == extent), np.minimum(alignment, row & -row), alignment)
+        tma = np.where(alignment < 32, c.BARELY_ALIGNED_TMA, np.where(alignment < LINE, c.MISALIGNED_TMA, 1))
+        tma = c.TMA_LINE * (tma / sharers + c.RECEIVED * (1 - 1 / sharers))
         cache = np.where(alignment < 32, c.BARELY_ALIGNED_L2, np.where(alignment < LINE, c.MISALIGNED_L2, 1))
         cache = cache * (c.L2_SLOWDOWN * LINE * self.target.sms / self.target.rates.cache / 1e6)
-        loads.lines, loads.port = (
-            loads.lines + lines,
-            loads.port + lines * np.where(space.specialised, tma, c.ASYNC_LINE),
-        )
-        loads.shared = loads.shared + lines * cache * np.where(sharers > 1, c.MULTICAST, 1) * (
-            1 + c.OVERHANG * overhang
-        )
+        loads.lines, loads.room = loads.lines + lines, loads.room + extent * depth * loaded
+        loads.port = loads.port + lines * np.where(space.specialised, tma, c.ASYNC_LINE)
+        loads.shared = loads.shared + lines * cache / sharers * np.minimum(1, filled * extent / rows)
 
     def _arithmetic(self) -> Any:
         """The time of one step's products."""
@@ -206,9 +227,7 @@ class Model:
             self.space,
             (self.space.kind == c.WGMMA) & (not self.problem.operator.scratch and self.space.traits.planes == 2),
         )
-        room = (self.target.shared_bytes - (space.team_warps << space.pingpong) * PATCH_BYTES) // (
-            self.loads.lines * LINE
-        )
+        room = (self.target.shared_bytes - (space.team_warps << space.pingpong) * PATCH_BYTES) // self.loads.room
         most = np.where(space.specialised, MAX_STAGES["specialised"], MAX_STAGES["multistage"])
         stages = np.maximum(space.wanted.stages or np.minimum(room, most), 2)
         blocks = 2 - space.specialised  # on an SM
@@ -226,7 +245,7 @@ class Model:
         ]
 
         def element(swap: bool) -> list[list[float]]:
-            stores = (cost * (1 if x.inner ^ swap else c.TRANSPOSED) for x, cost in results)
+            stores = (cost * _storing(x, swap) for x, cost in results)
             folds = (
                 c.FOLD if x.shape[-1 - swap] != problem.shape[-1 - swap] else c.FOLD_DOWN for x in problem.reductions
             )

@@ -240,8 +240,8 @@ class Cluster(Rule):
     def objections(self, schedule: Schedule, problem: Problem, target: Target) -> Iterator[str]:
         if schedule.loop != "specialised":
             yield "clusters need the specialised loop"
-        if schedule.cluster_blocks > 2:
-            yield f"a cluster has 1 or 2 blocks, not {schedule.cluster_blocks}"
+        if schedule.cluster_blocks > len(target.clusters):
+            yield f"a cluster has at most {len(target.clusters)} blocks, not {schedule.cluster_blocks}"
         for side in (0, 1):
             if tile_layouts(problem, schedule, side)[0].panel_shape[1] % (8 * schedule.cluster[1 - side]):
                 yield f"tile {schedule.tile} does not split into groups of 8 rows among cluster {schedule.cluster}"

@@ -21,6 +21,7 @@ from .rules import MAX_TILE, UNIT
 ROW_BYTES = {"wgmma": 128, "mma": 64, "dmma": 128, "scalar": 128}  # along K, in a stage
 DEEP_ROWS = 192  # a tile's rows and columns, up to which four stages of twice that depth fit
 MAX_STAGES = {"specialised": 8, "multistage": 3}
+CLUSTERS = (2, 1), (1, 2), (2, 2), (4, 1), (1, 4)
 BAND_ELEMENTS = 2048  # about the side of the square that one wave of large tiles covers
 
 
@@ -95,7 +96,7 @@ def _rows(traits: Traits, wanted: Schedule) -> Iterator[tuple[Any, ...]]:
         loops = ["specialised"] * (traits.hopper and core != "mma") + ["multistage"] * (core != "wgmma")
         for loop in either("loop", *loops or ["specialised"]):
             specialised = loop == "specialised"
-            clusters = either("cluster", (1, 1), *[(2, 1), (1, 2)] * (specialised and core == "wgmma"))
+            clusters = either("cluster", (1, 1), *CLUSTERS * (specialised and core == "wgmma"))
             packs = either("pack", True, *[False] * (not specialised))
             ways = [
                 (*cluster, swap, pack, inline)
@@ -127,6 +128,7 @@ class Space:
             x.astype(bool) for x in (specialised, pingpong, *ways[2:])
         )
         self.team_warps, self.cluster_blocks, self.area = down * across, ways[0] * ways[1], m * n
+        self.hops = np.log2(self.cluster_blocks)
         # For A, and for B: its rows in a tile, the blocks that lie along those, and the blocks that share its tile.
         pairs = (m, n), self.cluster, self.cluster[::-1]
         self.operands: Any = [[np.where(self.swap == operand, x, y) for x, y in pairs] for operand in (0, 1)]

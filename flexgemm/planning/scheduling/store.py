@@ -16,7 +16,7 @@ import attrs
 
 from ...backends import Rates, Target
 from ...backends.cuda.compiler import cache_folder, made_cache_folder
-from ...kernels.routes_in import vector_bytes
+from ...kernels.boxes import vector_bytes
 from ...kernels.schedule import Schedule
 from ...lang import Padded, Swizzled
 from ..problem import Matrix, Problem
@@ -87,7 +87,12 @@ def _identity(target: Target) -> dict[str, Any]:
 
 
 def path_for(target: Target) -> Path:
-    return cache_folder() / "tuning" / (re.sub(r"\W+", "-", f"{target.name} {target.arch} {target.sms}") + ".json")
+    return _path(cache_folder(), target)
+
+
+@functools.lru_cache(maxsize=16)
+def _path(folder: Path, target: Target) -> Path:
+    return folder / "tuning" / (re.sub(r"\W+", "-", f"{target.name} {target.arch} {target.sms}") + ".json")
 
 
 def read(path: Path, target: Target) -> Findings:
