@@ -1,7 +1,7 @@
 """Adding up a tile whose K is shared among blocks. Whichever warp finishes last adds all the parts, in their order.
 
 No block waits for another. Arrivals are counted in the workspace, which no launch clears: a count is valid only under
-a tag of 55 random bits, which is drawn in each process. The first to come puts it there, and the last removes it.
+a random 55-bit tag, which is drawn in each process. The first to come puts it there, and the last removes it.
 """
 
 import secrets

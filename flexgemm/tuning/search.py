@@ -45,7 +45,9 @@ class Candidate:
 def variations(schedule: Schedule) -> list[Rule]:
     """Rules that lead to the neighbours of a schedule, among them those that the model cannot tell apart."""
     stages, split, band = schedule.stages, schedule.split, schedule.band
+    rows, columns = (size // warps for size, warps in zip(schedule.tile, schedule.warps, strict=False))
     return [
+        *(rules.Block(rows, max(rules.UNIT, columns + x)) for x in (-rules.UNIT, rules.UNIT)),
         *(rules.Pipeline(x) for x in (stages + 1, stages + 4, max(2, stages // 2), max(2, stages - 1))),
         *(rules.Reorder(*x) for x in ((2 * band, False), (max(1, band // 2), False), (band, True))),
         *(rules.Cluster(*x) for x in ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4), (4, 2), (2, 4))),

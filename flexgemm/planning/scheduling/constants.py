@@ -12,20 +12,21 @@ DRIFT = 1.06  # clusters of over two blocks also wait for each other more
 SMALL = np.array([17.1, 14, 5, 16.5])  # for the fragments that a small tile loads
 OWN_LOADS = np.array([1, 1, 1.25, 1.06])  # in the multistage loop, where the threads that multiply also load
 ALONE = np.array([1, 1.8, 1.3, 1.03])  # in that loop, if an SM has no second block to hide its barriers
-INLINE, INLINE_ELEMENT, UNPACK_ELEMENT = 0.01, 4.5e-6, 2.2e-5  # a share of a step; for each instruction, and each code
+INLINE, INLINE_ELEMENT, UNPACK_ELEMENT = 0.01, 4.5e-6, 1.8e-5  # a share of a step; for each instruction, and each code
 PAUSES = 1.5  # in ping-pong, if a team stops between its products, for no other multiplies meanwhile
+PIECES = 1.04  # a stage that is summed apart waits for each strip of its rows
 ACROSS = 1.05  # the scalar core's loop is scheduled worse if only its left operand runs along K
 SPILLS = 2
 
 # One step's loads, which are counted in lines of 128 bytes
 TMA_LINE, ASYNC_LINE = 1.42e-4, 1.18e-3  # to ask for one
-L2_SLOWDOWN = 0.594
+L2_SLOWDOWN = 0.591
 MISALIGNED_TMA, MISALIGNED_L2 = 2.16, 1.28  # rows that straddle lines
 BARELY_ALIGNED_TMA, BARELY_ALIGNED_L2 = 8.19, 1.9  # and sectors too
 RECEIVED = 0.156  # of `TMA_LINE`, for a line that another block asked for
 BRIEF = 1.03  # memory's time, if tiles' rows are short
 CROWDING = 0.588  # with over half of the SMs in use, this share of the rest might as well be
-LATENCY = 0.83
+LATENCY = 0.88
 SHALLOW = 1.04  # short steps whose wgmmas run on hold a second stage, so with under four, a slow load stops them
 STEP_FLOOR = 0.0381
 GATHER_STEP, GATHER_ELEMENT = 0.6, 1e-4

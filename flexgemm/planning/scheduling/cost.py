@@ -14,6 +14,7 @@ from ...backends import Target
 from ...kernels.boxes import vector_bytes
 from ...kernels.streaming import Cuts
 from ...lang import Tensor, ceil_div
+from ...lang.fragment import STRIP
 from ..problem import Matrix, Problem, Source
 from ..routing import has_whole_rows
 from . import constants as c
@@ -217,6 +218,8 @@ class Model:
         )
         time = space.area * depth * (term_times(problem, self.target) * c.SLOWDOWN * self.target.sms)[kind]
         time *= (1 + c.SMALL[kind] * fragments) * np.where(space.specialised, 1, c.OWN_LOADS[kind])
+        if problem.operator.scratch:
+            time *= np.where((kind == c.WGMMA) & (rows > STRIP * down), c.PIECES, 1)
         if problem.a.inner != problem.b.inner and kind[0] == c.SCALAR:
             time *= np.where(space.swap == problem.b.inner, c.ACROSS, 1)
         return np.where(making > 0, np.hypot(time * (1 + c.INLINE), making), time) if np.ndim(making) else time
