@@ -14,7 +14,7 @@ OWN_LOADS = np.array([1, 1, 1.25, 1.06])  # in the multistage loop, where the th
 ALONE = np.array([1, 1.8, 1.3, 1.03])  # in that loop, if an SM has no second block to hide its barriers
 INLINE, INLINE_ELEMENT, UNPACK_ELEMENT = 0.01, 4.5e-6, 1.8e-5  # a share of a step; for each instruction, and each code
 PAUSES = 1.5  # in ping-pong, if a team stops between its products, for no other multiplies meanwhile
-PIECES = 1.04  # a stage that is summed apart waits for each strip of its rows
+PIECES = 1.07  # a stage that is summed apart waits for each strip of its rows
 ACROSS = 1.05  # the scalar core's loop is scheduled worse if only its left operand runs along K
 SPILLS = 2
 
