@@ -70,7 +70,10 @@ class Core(Protocol):
 
 @attrs.frozen(eq=False)
 class Stage:
-    """One step along K, in shared memory. Each plane is a tile of (rows of A, or columns of B) x K; padding is zero."""
+    """One step along K, in shared memory. Each plane is a tile of (rows of A, or columns of B) x K.
+
+    Past the end of K it is zero. Rows past the operand's last may hold anything, and their sums are dropped.
+    """
 
     a: dict[Any, Any]
     b: dict[Any, Any]

@@ -19,7 +19,7 @@ from .spec import Spec
 SPLIT_FROM = 2**25, 96
 SCALED_SPLIT_FROM = 2**32, 512
 # Under this M N / (M + N), multiply-add wins in a batch, which fills the GPU, or if the planes would not stay in L2.
-THIN, CACHED = 160, 2**22
+THIN_BATCHED, THIN_UNCACHED, CACHED = 160, 80, 2**22
 SPLIT_CAPABILITIES = 80, 90  # consumer GPUs' tensor cores never repay it
 DOUBLE_SHARE, BYTE_SHARE = 0.88, 0.72  # of their peaks, that products of float64 and of int8 reach
 OZAKI_OPERAND, OZAKI_RESULT, OZAKI_LAUNCHES = 1.1e-11, 6e-12, 4e-5  # seconds: for an element of each, and in all
@@ -90,7 +90,7 @@ def _splits(schedule: Schedule, pays: bool) -> bool:
 
 def _single(spec: Spec, factors: Factors, capability: int) -> Operator:
     (m, n, k), count = factors.sizes, math.prod(factors.batch)
-    thin = (count > 1 or (m + n) * k > CACHED) and m * n < THIN * (m + n)
+    thin = m * n < (m + n) * (THIN_BATCHED if count > 1 else THIN_UNCACHED * ((m + n) * k > CACHED))
     terms = 0 if thin else count * m * n * k * sum(map(len, factors.sums))
     pays, scaling_pays = (
         terms >= least and min(m, n) >= size and k >= 64 and capability in SPLIT_CAPABILITIES
