@@ -9,6 +9,7 @@ from .api import gemm as gemm
 from .api import matmul as matmul
 from .component import Array as Array
 from .component import Scalar as Scalar
+from .contracting import einsum as einsum
 from .epilogues import Epilogue as Epilogue
 from .kernels.schedule import Schedule as Schedule
 from .lang import TraceError as TraceError

@@ -37,13 +37,17 @@ def gemm(
     """
     if framework_of(type(c)) is None and not isinstance(c, Layout):
         raise TypeError(f"c must be an array, not {type(c).__name__}")
-    fields["epilogue"] = Linear(_factor(alpha, "alpha"), _factor(beta, "beta"), fields.get("epilogue"))
+    fields["epilogue"] = linear_epilogue(alpha, beta, fields.get("epilogue"))
     try:
         return call(a, b, (c, *operands), fields, c if out is None else out, stream)
     except (TypeError, ValueError) as error:  # give the arguments the names that they have here
         text = re.sub(r"operands\[(\d+)\]", lambda at: f"operands[{int(at[1]) - 1}]" if int(at[1]) else "c", str(error))
         error.args = (re.sub(r"\bout (?=has|is|requires)", "c ", text) if out is None else text,)
         raise
+
+
+def linear_epilogue(alpha: Any, beta: Any, then: Any) -> Linear:
+    return Linear(_factor(alpha, "alpha"), _factor(beta, "beta"), then)
 
 
 def _factor(value: Any, name: str) -> Any:

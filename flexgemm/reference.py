@@ -14,7 +14,7 @@ from .layouts import Dual, Layout
 from .layouts.base import check_nesting, elements
 from .operators import Operator, Semiring
 from .planning.factors import product_type
-from .planning.posing import part_types, product_sizes, widened
+from .planning.posing import part_types, widened
 from .planning.spec import Spec
 from .planning.tracing import layout_shape
 from .transforms.base import blocks_of, transformed_type
@@ -78,17 +78,20 @@ def reference(arguments: Arguments) -> Any:
         pairs.each(np.asarray, _concrete(x, Role.ARRAY, widen=False, masks=mask))
         for x, mask in zip((a, b), masks, strict=True)
     )
-    product_sizes(a.shape, b.shape)
+    *matricised, shown = spec.form.reference(a, b)
     wide = _precise(part_types(operator, a, b).accumulator)
     with np.errstate(all="ignore"):
         a = _transformed(a, widened(operator, a, wide), spec.transform_a)
         b = _transformed(b, widened(operator, b, wide), spec.transform_b)
         types = part_types(operator, a, b)
         product_type(operator, a, b, types.accumulator)  # it refuses what the operator cannot multiply
-        left, right = (widened(operator, x, _precise(types.accumulator)) for x in (a, b))
+        left, right = (
+            pairs.each(function, widened(operator, x, _precise(types.accumulator)))
+            for function, x in zip(matricised, (a, b), strict=True)
+        )
+        masks = tuple(list(map(function, mask)) for function, mask in zip(matricised, masks, strict=True))
         sums = _product(operator, left, right, masks)
-        dropped = (..., *(slice(None) if x.ndim > 1 else 0 for x in (a, b)))
-        acc, *extras = (x[dropped] for x in (sums if operator.extras else [sums]))
+        acc, *extras = (pairs.each(shown, x) for x in (sums if operator.extras else [sums]))
         result = acc = _bounded(operator.result(acc, attrs.evolve(types, result=spec.stored_type(types.result))))
         if types.result == boolean and not spec.counts_booleans:
             result = acc = acc != 0

@@ -155,3 +155,28 @@ def test_check_passes_a_sound_component_and_finds_an_unsound_one():
     check(fg.transforms.Hadamard(4), multiple=4)
     with pytest.raises(AssertionError, match="at M = 67, N = 2, K = 33"):
         check(Wrong())
+
+
+@pytest.mark.parametrize("pack", [True, False])
+@pytest.mark.parametrize(
+    "options", [{"window": 3, "padding": 1}, {"window": (2, 3), "stride": (2, 1), "padding": (0, 3), "dilation": 2}]
+)
+def test_im2col_makes_a_convolution(options, pack, rng):
+    images, layout = small(rng, (2, 3, 9, 7), "f2"), fg.layouts.Im2col(np.empty((3, 9, 7)), **options)
+    weights = small(rng, (5, 3, *layout.window), "f2")
+    padded = np.pad(images, [(0, 0), (0, 0), *((x, x) for x in layout.padding)])
+    spans = [gap * (size - 1) + 1 for gap, size in zip(layout.dilation, layout.window, strict=True)]
+    steps = (slice(None, None, x) for x in (*layout.stride, *layout.dilation))
+    windows = np.lib.stride_tricks.sliding_window_view(padded, spans, (2, 3))[..., *steps]
+    spec = fg.Gemm(schedule=fg.Schedule(pack=pack))
+    result = spec(weights.reshape(5, -1), fg.layouts.Im2col(images, **options))
+    assert_same(result.reshape(2, 5, *layout.places), np.einsum("ncyxrs,fcrs->nfyx", windows, weights))
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "message"),
+    [((4, 4), {}, "channels, height, width"), ((1, 2, 4), {}, "does not fit"), ((1, 4, 4), {"stride": 0}, "stride")],
+)
+def test_bad_convolutions(shape, options, message):
+    with pytest.raises(ValueError, match=message):
+        fg.matmul(np.ones((1, 9), "f2"), fg.layouts.Im2col(np.ones(shape, "f2"), 3, **options))

@@ -60,7 +60,8 @@ class Arguments:
     @classmethod
     def of(cls, a: Any, b: Any, operands: tuple[Any, ...], fields: dict[str, Any], out: Any) -> "Arguments":
         if unknown := fields.keys() - attrs.fields_dict(Spec):
-            raise TypeError(f"unknown keyword {unknown.pop()!r}; a spec has {', '.join(attrs.fields_dict(Spec))}")
+            known = ", ".join(field.name for field in attrs.fields(Spec) if field.repr)
+            raise TypeError(f"unknown keyword {unknown.pop()!r}; a spec has {known}")
         spec = Spec(**fields)
         return cls({"a": a, "b": b, "operands": operands, **{key: getattr(spec, key) for key in fields}, "out": out})
 

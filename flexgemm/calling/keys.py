@@ -13,6 +13,7 @@ from ..component import Component, Role, roles
 from ..interop import UNREADY, framework_of
 from ..lang import dtypes
 from ..lang.dtypes import DType, boolean, c128, f64, i32, i64
+from ..planning.forms import Form
 from .fingerprint import class_fingerprint, fingerprint
 
 Reader = Callable[[Any, list[Any]], object]
@@ -70,6 +71,8 @@ def read_static(value: Any, words: list[Any]) -> object:
         return None
     if isinstance(value, Component):
         return read_component(value, words)
+    if isinstance(value, Form):
+        return value
     if type(value) is tuple:
         return tuple([read_static(item, words) for item in value])
     return fingerprint(value)

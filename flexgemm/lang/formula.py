@@ -4,6 +4,7 @@ A formula is plain data. Two functions with the same meaning give equal formulas
 the user's is left in one.
 """
 
+import collections
 import math
 import operator
 from collections.abc import Iterable, Sequence
@@ -13,7 +14,7 @@ import attrs
 import numpy as np
 
 from .arguments import Long, Size
-from .dtypes import NARROW_FLOATS, DType, f32, i32, i64, unsigned
+from .dtypes import NARROW_FLOATS, DType, f32, i32, i64, u32, unsigned
 from .functions import MEANINGS
 from .isa.approximate import EXPONENTIALS, approximate_divide, exponential, flushing_reciprocal, negligible_exponential
 from .tensor import Tensor
@@ -22,7 +23,9 @@ from .value import Value, apply, as_value, pair
 _WEIGHTS = {
     **dict.fromkeys(("divide", "sqrt", "exp", "exp2", "read"), 6),
     **dict.fromkeys(("logb", "scalb"), 12),
-    **dict.fromkeys(("tanh", "erf", "expm1", "log", "log2", "log10", "log1p", "floor_divide", "remainder"), 20),
+    **dict.fromkeys(
+        ("tanh", "erf", "expm1", "log", "log2", "log10", "log1p", "floor_divide", "remainder", "digit"), 20
+    ),
     **dict.fromkeys(("erfc", "power", "logaddexp", "hypot", "cbrt", "sin", "cos", "tan", "sinh", "cosh"), 40),
     **dict.fromkeys(("arcsin", "arccos", "arctan", "arctan2", "arcsinh", "arccosh", "arctanh"), 40),
 }
@@ -35,6 +38,7 @@ class Node(NamedTuple):
 
     coordinate: its axis, counted from the end.   constant: its bytes.   accumulator: which one; `args` are its index.
     argument: its position among the arguments.   read: the same for a tensor; `args` are the index.
+    digit: `x // step % count`, for a coordinate and two sizes, whose product never exceeds that axis's length.
     """
 
     op: str
@@ -50,6 +54,16 @@ def needed(nodes: Sequence[Node], roots: Iterable[int]) -> list[int]:
         if number in live:
             live.update(nodes[number].args)
     return sorted(live)
+
+
+def _fused(modes: Sequence[tuple[int, int, int]], length: int) -> int | None:
+    """The one stride of an axis whose digits have these steps, counts and strides, if they lie as one run."""
+    strides: collections.Counter[tuple[int, int]] = collections.Counter()
+    for step, count, stride in modes:
+        strides[step, count] += stride
+    unit = strides[min(strides)]
+    is_even = all(stride == step * unit for (step, _), stride in strides.items())
+    return unit if is_even and math.prod(count for _, count in strides) == length else None
 
 
 @attrs.frozen
@@ -145,8 +159,11 @@ class Formula:
         if node.op != "read":
             return None
         tensor, total = self.arguments[node.detail], [0] * (len(shape) + 1)
-        forms = self.affine_forms(len(shape), node.args)
-        for form, extent, stride in zip(forms, tensor.shape, tensor.strides, strict=True):
+        forms, modes = self.affine_forms(len(shape), node.args), collections.defaultdict(list)
+        for index, form, extent, stride in zip(node.args, forms, tensor.shape, tensor.strides, strict=True):
+            if (mode := self._mode(index)) and mode[2] <= extent:
+                modes[mode[0]].append((*mode[1:], stride))
+                continue
             if form is None:
                 return None
             ends = [x * (n - 1) for x, n in zip(form, shape, strict=False) if x]
@@ -154,7 +171,19 @@ class Formula:
             if 0 not in shape and not 0 <= form[-1] + low <= form[-1] + high < extent:
                 return None
             total = [x + y * stride for x, y in zip(total, form, strict=True)]
+        for axis, each in modes.items():
+            if (stride := _fused(each, shape[axis])) is None:
+                return None
+            total[axis - 1] += stride
         return Tensor.of(tensor.pointer + total[-1] * tensor.dtype.itemsize, tensor.dtype, shape, total[:-1])
+
+    def _mode(self, number: int) -> tuple[int, int, int] | None:
+        """If the node is a digit of a coordinate: that axis, its step and its count."""
+        node = self.nodes[number]
+        if node.op != "digit" or self.nodes[node.args[0]].op != "coordinate":
+            return None
+        axis, step, count = (self.nodes[arg].detail for arg in node.args)
+        return axis, int(self.arguments[step]), int(self.arguments[count])
 
     def affine_forms(self, rank: int, roots: Sequence[int]) -> list[list[int] | None]:
         """For each node, its coefficients of the coordinates and then its constant; None if it is not affine."""
@@ -221,6 +250,9 @@ class Formula:
                 value = self._read(node, operands, *run)
             elif op == "cast":
                 value = as_value(operands[0], dtype)
+            elif op == "digit":  # unsigned 32-bit division is by far the cheapest
+                x, step, count = (as_value(x, u32) for x in operands)
+                value = (x // step % count).astype(dtype)
             elif op == "pair":
                 value = pair(dtype, *operands)
             elif op in ("real", "imag"):

@@ -3,6 +3,7 @@
 from ..lang import Padded, Swizzled
 from ..plugins import finder
 from .base import Layout
+from .convolution import Im2col
 from .pairs import Dual, Interleaved, Planar
 from .quantised import Quantised, Scaled
 from .structured import Banded, Diagonal, Symmetric, Triangular, Zero
@@ -13,6 +14,7 @@ __all__ = [
     "Diagonal",
     "Dual",
     "Gather",
+    "Im2col",
     "Interleaved",
     "Layout",
     "Padded",

@@ -1,7 +1,7 @@
 """The two operands as an operator's planes."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
@@ -32,6 +32,8 @@ class Factors:
     a: Symbol
     b: Symbol
     batch: tuple[int, ...]
+    shown: tuple[int, ...]  # the product's shape, to the epilogue
+    as_matrices: Callable[[Symbol], Any]  # see `Matrices.stored`
     operator: Operator
     identity: object
     types: Types
@@ -141,12 +143,6 @@ class Factors:
             return graph.nodes[part.at([Symbol(graph, arg, ()) for arg in node.args], ()).node]
 
         return x.rewritten(replaced) if parts else x
-
-    def as_matrices(self, x: Symbol) -> Symbol:
-        """With the axes that a vector's product lacks."""
-        if min(self.a.ndim, self.b.ndim) > 1:
-            return x
-        return x[..., slice(None) if self.a.ndim > 1 else None, slice(None) if self.b.ndim > 1 else None]
 
 
 def product_type(operator: Operator, a: Any, b: Any, parts: DType) -> DType:

@@ -3,7 +3,7 @@
 The arguments come with a `Tensor` in place of each array, and a `Slot` or a `Long` in place of each scalar.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
@@ -20,6 +20,7 @@ from ..layouts import Dual, Layout, Quantised
 from ..operators import Operator, Types
 from ..transforms.base import blocks_of, transformed_type
 from .factors import Codes, Factors, product_type, rows_by_k
+from .forms import product_sizes
 from .passes import arrange
 from .precision import with_method
 from .problem import Job
@@ -27,8 +28,6 @@ from .results import results
 from .spec import Spec
 from .tracing import returned, symbolic
 from .variants import Pattern, variants
-
-MAX_EXTENT = 2**31 - 2**16  # sizes are int32 in kernels, with room for a tile's overhang
 
 
 @attrs.frozen
@@ -51,15 +50,14 @@ def pose(
     """If there is no `out`, the results' arrays take the slots from `free_slot` on."""
     graph, operator = Graph(), spec.operator
     (a, a_pattern, a_codes), (b, b_pattern, b_codes) = _operand(graph, a, 0), _operand(graph, b, 1)
-    batch, m, n, _ = product_sizes(a.shape, b.shape)
+    spec.form.accumulator(a, b, boolean, 0)  # it refuses shapes that do not fit, before any function sees them
     wide = part_types(operator, a, b).accumulator
     a = _transformed(a, widened(operator, a, wide), spec.transform_a, "transform_a")
     b = _transformed(b, widened(operator, b, wide), spec.transform_b, "transform_b")
     types = part_types(operator, a, b)
 
-    # Vectors become matrices for the kernel, while the epilogue sees the shape that the caller gets.
     acc, *extras = (
-        graph.accumulator(dtype, (*batch, m, n), at)[..., *(slice(None) if x.ndim > 1 else 0 for x in (a, b))]
+        spec.form.accumulator(a, b, dtype, at)
         for at, dtype in enumerate((product_type(operator, a, b, types.accumulator), *operator.extras))
     )
     first_out = getattr(out[0] if type(out) is tuple and out else out, "dtype", None)
@@ -69,7 +67,11 @@ def pose(
 
     names = [f"out[{at}]" if several else "out" for at in range(len(values))]
     found = results(spec, values, len(extras), types.result, out, names, free_slot)
-    plain = Factors(a, b, batch, operator, identity, types, (a_codes, b_codes))
+    matrices = spec.form.matrices(a, b, _is_elementwise(values, acc))
+    a, a_pattern, a_codes = _as_matrices(matrices.left, a, a_pattern, a_codes)
+    b, b_pattern, b_codes = _as_matrices(matrices.right, b, b_pattern, b_codes)
+    batch = product_sizes(a.shape, b.shape)[0]
+    plain = Factors(a, b, batch, acc.shape, matrices.stored, operator, identity, types, (a_codes, b_codes))
     factors = with_method(spec, plain, target, dense=not (a_pattern or b_pattern))
     steps = arrange(variants(factors, (a_pattern, b_pattern), target.capability), found.stores)
     job = Job((*found.before, *steps, *found.after), graph.workspace_bytes)
@@ -89,23 +91,6 @@ def widened(operator: Operator, x: Any, dtype: DType) -> Any:
     return operator.widened(x, dtype)
 
 
-def product_sizes(a: Sequence[int], b: Sequence[int]) -> tuple[tuple[int, ...], int, int, int]:
-    """The batch, M, N and K of a product of these shapes, by the rules of `numpy.matmul`."""
-    a, b = tuple(map(int, a)), tuple(map(int, b))
-    for shape, name in ((a, "a"), (b, "b")):
-        if not shape:
-            raise ValueError(f"{name} is a scalar, but a matrix product needs at least one axis")
-        if max(shape) > MAX_EXTENT:
-            raise ValueError(f"{name} has shape {shape}, but no axis may be longer than {MAX_EXTENT}")
-    (m, k), (depth, n) = (1, *a)[-2:], b[-2:] if len(b) > 1 else (*b, 1)
-    if k != depth:
-        raise ValueError(f"a has shape {a} and b has shape {b}, but their inner sizes differ: {k} and {depth}")
-    try:
-        return np.broadcast_shapes(a[:-2], b[:-2]), m, n, k
-    except ValueError:
-        raise ValueError(f"a has shape {a} and b has shape {b}, but their batches do not broadcast") from None
-
-
 def _operand(graph: Graph, x: Any, side: int) -> tuple[Symbol, Pattern | None, Codes | None]:
     layouts: list[Layout] = []
     symbol = symbolic(graph, x, Role.ARRAY, found=layouts)
@@ -119,6 +104,22 @@ def _operand(graph: Graph, x: Any, side: int) -> tuple[Symbol, Pattern | None, C
     k_range = getattr(layout, ("columns_of", "rows_of")[side], lambda first, last: ())
     ends = tuple(graph.symbol(end).converted(i64) for end in k_range(*graph.indices((1, 1))))
     return symbol, Pattern(type(layout).__name__, present, ends), None
+
+
+def _as_matrices(
+    function: Callable[[Symbol], Symbol], x: Symbol, pattern: Pattern | None, codes: Codes | None
+) -> tuple[Symbol, Pattern | None, Codes | None]:
+    """If the axes move, what the layout said about its rows and columns no longer holds."""
+    if ((moved := function(x)).node, moved.shape) == (x.node, x.shape):
+        return x, pattern, codes
+    return moved, pattern and Pattern(pattern.layout, function(pattern.present), ()), None
+
+
+def _is_elementwise(values: Sequence[Symbol], acc: Symbol) -> bool:
+    graph = acc.graph
+    uses = {node.args for node in graph.nodes_in(*values, acc) if node.op == "accumulator"}
+    reduced = any(graph.uses_accumulator(*derived.terms) for derived in graph.derived)
+    return len(uses) == 1 and not reduced and all(x.shape == acc.shape for x in values)
 
 
 def _transformed(x: Symbol, wide: Symbol, transform: Any, name: str) -> Symbol:

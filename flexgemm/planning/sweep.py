@@ -98,11 +98,11 @@ def sweep(factors: Factors, stores: list[Store]) -> Problem:
     graph, operator, (m, n, _) = factors.a.graph, factors.operator, factors.sizes
     a, b = map(Side, factors.planes, factors.scalars, factors.coarse)
     ranges = [graph.formula(*ends) if ends else None for ends in factors.ranges]
-    rank = len(factors.batch) + (factors.a.ndim > 1) + (factors.b.ndim > 1)
-    if len(stores[0].shape) != rank or factors.as_matrices(stores[0].terms[0]).shape[:-1] != (*factors.batch, m):
-        whole = (*factors.batch, *[m][: factors.a.ndim - 1], *[n][: factors.b.ndim - 1])
+    first = factors.as_matrices(stores[0].terms[0])
+    if first is None or first.shape[:-1] != (*factors.batch, m):
         raise ValueError(
-            f"acc has shape {whole}, and is used in one of shape {stores[0].shape}: only a matrix's columns may change"
+            f"acc has shape {factors.shown}, and is used in one of shape {stores[0].shape}: "
+            "only a matrix's columns may change"
         )
     stores = sorted(stores, key=lambda store: store.monoid is not None)
     terms = [factors.inlined(factors.as_matrices(term)) for store in stores for term in store.terms]

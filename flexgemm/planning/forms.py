@@ -1,0 +1,67 @@
+"""Forms: how a call's two arrays, and its result, are seen as a batch of matrix products."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from ..lang.dtypes import DType
+from ..lang.symbol import Symbol
+
+MAX_EXTENT = 2**31 - 2**16  # sizes are int32 in kernels, with room for a tile's overhang
+
+
+@attrs.frozen(eq=False)
+class Matrices:
+    """What main loops compute. `left` and `right` take arrays of the operands' shapes, and `stored` the result's."""
+
+    left: Callable[[Symbol], Symbol]
+    right: Callable[[Symbol], Symbol]
+    stored: Callable[[Symbol], Symbol | None]  # None if it has not the result's axes
+
+
+@attrs.frozen
+class Form:
+    """That of `numpy.matmul`."""
+
+    def accumulator(self, a: Symbol, b: Symbol, dtype: DType, number: int) -> Symbol:
+        """As the epilogue sees it. A vector is a matrix to the kernel, but not to the caller."""
+        batch, m, n, _ = product_sizes(a.shape, b.shape)
+        return a.graph.accumulator(dtype, (*batch, m, n), number)[self._kept(a, b, 0)]
+
+    def matrices(self, a: Symbol, b: Symbol, elementwise: bool) -> Matrices:
+        """`elementwise` says that the epilogue neither reduces the product nor combines its columns."""
+        rank, is_plain = len(product_sizes(a.shape, b.shape)[0]) + (a.ndim > 1) + (b.ndim > 1), min(a.ndim, b.ndim) > 1
+        return Matrices(
+            _same, _same, lambda x: None if x.ndim != rank else x if is_plain else x[self._kept(a, b, None)]
+        )
+
+    def reference(self, a: Any, b: Any) -> tuple[Callable[[Any], Any], ...]:
+        """In NumPy: functions that make matrices of the two operands, and the result of their product."""
+        product_sizes(a.shape, b.shape)
+        return _same, _same, lambda x: x[self._kept(a, b, 0)]
+
+    def _kept(self, a: Any, b: Any, otherwise: int | None) -> tuple[Any, ...]:
+        return ..., *(slice(None) if x.ndim > 1 else otherwise for x in (a, b))
+
+
+def _same(x: Any) -> Any:
+    return x
+
+
+def product_sizes(a: Sequence[int], b: Sequence[int]) -> tuple[tuple[int, ...], int, int, int]:
+    """The batch, M, N and K of a product of these shapes, by the rules of `numpy.matmul`."""
+    a, b = tuple(map(int, a)), tuple(map(int, b))
+    for shape, name in ((a, "a"), (b, "b")):
+        if not shape:
+            raise ValueError(f"{name} is a scalar, but a matrix product needs at least one axis")
+        if max(shape) > MAX_EXTENT:
+            raise ValueError(f"{name} has shape {shape}, but no axis may be longer than {MAX_EXTENT}")
+    (m, k), (depth, n) = (1, *a)[-2:], b[-2:] if len(b) > 1 else (*b, 1)
+    if k != depth:
+        raise ValueError(f"a has shape {a} and b has shape {b}, but their inner sizes differ: {k} and {depth}")
+    try:
+        return np.broadcast_shapes(a[:-2], b[:-2]), m, n, k
+    except ValueError:
+        raise ValueError(f"a has shape {a} and b has shape {b}, but their batches do not broadcast") from None

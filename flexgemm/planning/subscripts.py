@@ -1,0 +1,69 @@
+"""The subscripts of `einsum`, as NumPy reads them."""
+
+import collections
+import re
+from collections.abc import Sequence
+
+import attrs
+
+from ..memo import memoised
+
+Labels = str  # a character for each axis
+_TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
+_UNNAMED = 0x1000  # the axes of an ellipsis are labelled from this character down, the last first
+
+
+@attrs.frozen
+class Subscripts:
+    operands: tuple[str, ...]
+    result: str | None  # None if it is implicit
+
+    def resolved(self, shapes: Sequence[Sequence[int]]) -> tuple[list[Labels], dict[str, int]]:
+        """A label for each axis of each operand, and then of the result; and each label's size."""
+        terms = [_spelled(*each) for each in zip(self.operands, shapes, range(len(shapes)), strict=True)]
+        counts = collections.Counter("".join(terms))
+        unnamed = "".join(sorted(counts.keys() - set("".join(self.operands))))
+        if self.result is None:
+            return [
+                *terms,
+                unnamed + "".join(sorted(x for x in counts if counts[x] == 1 and x not in unnamed)),
+            ], _sizes(terms, shapes)
+        if unnamed and "..." not in self.result:
+            raise ValueError("the operands have axes in '...', so the output's subscripts must have '...' too")
+        return [*terms, self.result.replace("...", unnamed)], _sizes(terms, shapes)
+
+
+@memoised
+def parsed(text: str) -> Subscripts:
+    given, arrow, result = text.replace(" ", "").partition("->")
+    operands = tuple(given.split(","))
+    for term in (*operands, result):
+        if not _TERM.fullmatch(term):
+            raise ValueError(f"the subscripts {text!r:.80} have {term!r:.40}; a term is letters and at most one '...'")
+    for label in result.replace("...", ""):
+        if result.count(label) > 1:
+            raise ValueError(f"the output has the subscript {label!r} more than once")
+        if label not in given:
+            raise ValueError(f"the output has the subscript {label!r}, which no operand has")
+    return Subscripts(operands, result if arrow else None)
+
+
+def _spelled(term: str, shape: Sequence[int], number: int) -> Labels:
+    others = len(shape) - len(term.replace("...", ""))
+    if others < 0 or (others and "..." not in term):
+        raise ValueError(f"operand {number} has shape {tuple(map(int, shape))}, but its subscripts are {term!r}")
+    return term.replace("...", "".join(chr(_UNNAMED - at) for at in range(others, 0, -1)))
+
+
+def _sizes(terms: Sequence[Labels], shapes: Sequence[Sequence[int]]) -> dict[str, int]:
+    """A size of 1 broadcasts between operands, but not within one."""
+    sizes: dict[str, int] = {}
+    for number, (term, shape) in enumerate(zip(terms, shapes, strict=True)):
+        for label, size in zip(term, map(int, shape), strict=True):
+            name = f"the subscript {label!r}" if label.isascii() else "an axis of '...'"
+            if size != (first := int(shape[term.index(label)])):
+                raise ValueError(f"operand {number} repeats {name} with the sizes {first} and {size}")
+            if size != 1 and sizes.get(label, 1) not in (1, size):
+                raise ValueError(f"{name} has size {size} in operand {number}, but {sizes[label]} in an earlier one")
+            sizes[label] = size if size != 1 else sizes.get(label, 1)
+    return sizes

@@ -1,0 +1,154 @@
+"""`fg.einsum` against NumPy's, on data whose sums are exact."""
+
+import random
+
+import numpy as np
+import pytest
+
+import flexgemm as fg
+from flexgemm.layouts import Triangular
+from flexgemm.planning.contraction import Contraction
+from flexgemm.planning.subscripts import parsed
+
+from .support import Placed, assert_same, precise, small
+
+SIZES = dict(zip("abcdeijkABC", (5, 8, 3, 6, 2, 7, 16, 9, 4, 72, 24), strict=True))
+
+
+def operands(rng, subscripts, dtype="f2"):
+    terms = subscripts.partition("->")[0].replace("...", "e").split(",")
+    return [small(rng, [SIZES[x] for x in term.strip()], dtype) for term in terms]
+
+
+def spec_for(subscripts, **fields):
+    return fg.Gemm(form=Contraction(parsed(subscripts)), **fields)
+
+
+@pytest.mark.parametrize(
+    "subscripts",
+    [
+        *("ij,jk->ik", "ij, jk", "jk,ij", "Aj,ja", "abk,kc->cab", "aij,ajk->kai", "...ij,...jk", "i...j,jk->k...i"),
+        *(
+            "abcd,dbi->cia",
+            "Bab,bj->jaB",
+            "aBb,cb->aBc",
+            "iij,jk->ik",
+            "ii,ij->j",
+            "ija,jkb->ik",
+            "i,i",
+            "i,j",
+            "ij,ij->ij",
+        ),
+        *(",ij->ji", "ij", "ji", "ii", "ii->i", "abc->ca", "ij->"),
+        *("ij,jk,ka->ia", "ab,bc,cd,da", "i,j,a->aji", "...i,ij,j->..."),
+    ],
+)
+def test_as_numpy(subscripts, rng):
+    arrays = operands(rng, subscripts, "f4")
+    result = fg.einsum(subscripts, *arrays)
+    assert_same(result, np.einsum(subscripts, *arrays))
+    assert result.dtype == "f4" and result.flags.c_contiguous
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_drawn_contractions(seed, rng):
+    """With repeated, summed-out, broadcast and empty axes, in any memory order."""
+    draw = random.Random(seed)
+    sizes = {x: draw.choice([1, 2, 3, 4, 5, 8] + [0] * (seed == 0)) for x in "abcde"}
+    terms = ["".join(draw.choices("abcde", k=draw.randint(1, 4))) for _ in "ab"]
+    used = sorted(set("".join(terms)))
+    subscripts = f"{','.join(terms)}->{''.join(draw.sample(used, draw.randint(0, len(used))))}"
+    dtype, thin = draw.choice(["f2", "f8", "i1", "c8"]), draw.choice(used)
+    a = small(rng, [sizes[x] for x in terms[0]], dtype, draw.choice("CF"))
+    b = small(rng, [1 if x == thin else sizes[x] for x in terms[1]], dtype, draw.choice("CF"))
+    expected = np.einsum(subscripts, precise(a), precise(b))
+    assert_same(fg.einsum(subscripts, a, b), expected)
+    assert_same(spec_for(subscripts).reference(a, b), expected)
+
+
+@pytest.mark.parametrize("shapes", [((0, 3, 4), (3, 4, 5)), ((2, 0, 4), (0, 4, 5)), ((2, 3, 4), (3, 4, 0))])
+def test_empty_axes(shapes):
+    a, b = (np.ones(shape, "f2") for shape in shapes)
+    assert_same(fg.einsum("ijk,kjb->bi", a, b.swapaxes(0, 1)), np.einsum("ijk,jkb->bi", a, b))
+
+
+@pytest.mark.parametrize("subscripts", ["abj,jcC->abcC", "jbC,jB->bCB", "Bbj,bjC->CB", "aBj,jC->aCB"])
+def test_modes_that_lie_together_are_loaded_directly(subscripts, rng):
+    a, b = operands(rng, subscripts)
+    plan = spec_for(subscripts).plan(a, b, arch="H100")
+    assert len(plan.kernels) == 1 and plan.workspace_bytes == 0
+    assert all(x.views[0] is not None for x in (plan.problem.a, plan.problem.b, *plan.problem.results))
+    assert_same(fg.einsum(subscripts, a, b), np.einsum(subscripts, precise(a), b))
+
+
+def test_new_sizes_compile_nothing():
+    spec = spec_for("abcd,dbi->cia", schedule=fg.Schedule(core="mma", tile=(64, 64, 32), swap=False, pack=False))
+    shapes = [((3, 5, 7, 9), (9, 5, 11)), ((5, 5, 3, 3), (3, 5, 5))]
+    first, second = (spec.plan(*(np.empty(x, "f2") for x in pair)).source for pair in shapes)
+    assert first == second
+
+
+@pytest.mark.parametrize(
+    "epilogue",
+    [
+        lambda acc, x: np.maximum(acc + x, 0),
+        lambda acc, x: acc * (fg.indices(acc)[1] > fg.indices(acc)[0]) + x,
+        lambda acc, x: (acc + x).sum(1),
+        lambda acc, x: (acc - acc.max((0, 2), keepdims=True), (acc * x).argmax(2)),
+        lambda acc, x: acc[..., 0::2] * acc[..., 1::2],
+    ],
+    ids=["bias", "mask", "sum", "two-passes", "gated"],
+)
+def test_the_epilogue_sees_the_results_axes(epilogue, rng):
+    (a, b), x = operands(rng, "akc,kb", "f4"), small(rng, (5, 1), "f4")
+    results, expected = (
+        fg.einsum("akc,kb->cab", a, b, x, epilogue=epilogue),
+        epilogue(np.einsum("akc,kb->cab", a, b), x),
+    )
+    for result, wanted in zip(*(y if type(y) is tuple else [y] for y in (results, expected)), strict=True):
+        assert_same(result, wanted)
+
+
+def test_alpha_and_beta_accumulate_into_a_strided_out(rng):
+    (a, b), c = operands(rng, "akc,kb"), small(rng, (3, 8, 5), "f2")
+    out, product = Placed(c, strides=(1, 17, 3)), np.einsum("akc,kb->cba", a, b)
+    fg.einsum("akc,kb->cba", Placed(a).array, Placed(b).array, alpha=2.0, beta=-1.0, out=out.array)
+    assert_same(out.values(), 2 * product - c)
+    assert_same(fg.einsum("akc,kb->cba", a, b, alpha=0.5), product / 2)
+
+
+def test_transforms_layouts_and_operators(rng):
+    a, b = operands(rng, "aij,jk", "f4")
+    scaled = fg.einsum("aij,jk->kia", a, b, transform_a=lambda x: x * fg.indices(x)[0], transform_b=abs)
+    assert_same(scaled, np.einsum("aij,jk,a->kia", a, abs(b), np.arange(5)))
+    shortest = fg.einsum("aij,jk->ka", a, b, operator=fg.operators.MinPlus())
+    assert_same(shortest, (a[..., None] + b).min((1, 2)).T)
+    square, infinite = small(rng, (16, 16), "f4"), np.where(np.arange(16)[:, None] == 0, np.inf, b).astype("f4")
+    result = fg.einsum("jb,jk->kb", Triangular(square), infinite)
+    assert_same(result[:, 1:], (np.tril(square).T @ b).T[:, 1:])
+    assert not np.isfinite(result[:, 0]).any()
+
+
+@pytest.mark.parametrize(
+    ("subscripts", "shapes", "options", "message"),
+    [
+        ("i1,jk", [(2, 2), (2, 2)], {}, "'i1'; a term is letters"),
+        ("i..,jk", [(2, 2), (2, 2)], {}, "at most one '...'"),
+        ("ij,jk->i->k", [(2, 2), (2, 2)], {}, "'i->k'"),
+        ("ij,jk->ii", [(2, 2), (2, 2)], {}, "'i' more than once"),
+        ("ij,jk->iz", [(2, 2), (2, 2)], {}, "'z', which no operand has"),
+        ("ij,jk", [(2, 2)], {}, "name 2 operands, but 1"),
+        ("ij,jk", [(2, 2), (2, 2, 2)], {}, r"operand 1 has shape \(2, 2, 2\), but its subscripts are 'jk'"),
+        ("ij,jk", [(2, 3), (4, 2)], {}, "'j' has size 4 in operand 1, but 3"),
+        ("ij,jk,ka", [(2, 3), (3, 2), (5, 1)], {}, "'k' has size 5 in operand 2, but 2"),
+        ("ii,i", [(1, 3), (3,)], {}, "repeats the subscript 'i' with the sizes 1 and 3"),
+        ("...i,...i->i", [(2, 3), (3,)], {}, "must have '...' too"),
+        ("...i,...i", [(2, 3), (4, 3)], {}, "an axis of '...' has size 4"),
+        ("ij,jk", [(2, 2), (2, 2)], {"beta": 1}, "needs an out"),
+        ("i,i,i", [(2,)] * 3, {"transform_a": abs}, "one of two operands"),
+        ("i", [(2,)], {"operator": fg.operators.MinPlus()}, "MinPlus takes two operands"),
+    ],
+)
+def test_bad_calls(subscripts, shapes, options, message):
+    with pytest.raises(ValueError, match=message):
+        fg.einsum(subscripts, *(np.ones(shape, "f2") for shape in shapes), **options)
