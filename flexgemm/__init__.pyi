@@ -7,6 +7,7 @@ from . import testing as testing
 from . import transforms as transforms
 from .api import gemm as gemm
 from .api import matmul as matmul
+from .api import ragged_matmul as ragged_matmul
 from .component import Array as Array
 from .component import Scalar as Scalar
 from .contracting import einsum as einsum
@@ -17,6 +18,7 @@ from .lang.symbol import indices as indices
 from .layouts import Layout as Layout
 from .operators import Operator as Operator
 from .plan import Plan as Plan
+from .planning.ragged import per_group as per_group
 from .quantising import quantise as quantise
 from .spec import Gemm as Gemm
 from .transforms import Transform as Transform

@@ -3,11 +3,15 @@
 import re
 from typing import Any
 
+import numpy as np
+
+from .calling.arguments import Arguments
 from .calling.dispatch import call
 from .calling.keys import scalar_type
 from .epilogues import Linear
 from .interop import framework_of
 from .layouts import Layout
+from .planning.ragged import RaggedDepth, RaggedRows
 
 
 def matmul(a: Any, b: Any, *operands: Any, out: Any = None, stream: Any = None, **fields: Any) -> Any:
@@ -44,6 +48,28 @@ def gemm(
         text = re.sub(r"operands\[(\d+)\]", lambda at: f"operands[{int(at[1]) - 1}]" if int(at[1]) else "c", str(error))
         error.args = (re.sub(r"\bout (?=has|is|requires)", "c ", text) if out is None else text,)
         raise
+
+
+def ragged_matmul(
+    x: Any, w: Any, group_sizes: Any, *operands: Any, out: Any = None, stream: Any = None, **fields: Any
+) -> Any:
+    """Each group of the rows of `x` (T, K) times its own matrix of `w` (G, K, N). Rows past the last group are zeros.
+
+    If `w` is a matrix, the groups lie along K instead: `x` (M, T) and `w` (T, N) give (G, M, N), a product for each.
+    Sizes that are on the device stay there, and are clamped to what is left of T. The rest is as in `matmul`.
+    """
+    framework, along_k = framework_of(type(group_sizes)), len(np.shape(w)) == 2
+    if framework is None or framework.device(group_sizes) is None:
+        sizes = np.asarray(framework.to_numpy(group_sizes) if framework else group_sizes)
+        if sizes.dtype.kind not in "iu":
+            raise TypeError(f"group_sizes must be integers, not {sizes.dtype}")
+        if (sizes < 0).any():
+            raise ValueError(f"group_sizes[{np.argmax(sizes < 0)}] is negative")
+        if (total := sizes.sum(dtype=object)) > (rows := (*np.shape(w if along_k else x), total)[0]):
+            raise ValueError(f"group_sizes add up to {total}, but {'w' if along_k else 'x'} has {rows} rows")
+        home = Arguments.of(x, w, (), {}, None).home()
+        group_sizes = sizes if home.device is None else home.framework.beside(home.array, sizes.astype(np.int64))
+    return call(x, w, operands, fields | {"form": (RaggedDepth if along_k else RaggedRows)(group_sizes)}, out, stream)
 
 
 def linear_epilogue(alpha: Any, beta: Any, then: Any) -> Linear:

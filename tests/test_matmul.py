@@ -6,7 +6,7 @@ from sklearn.datasets import load_digits
 
 import flexgemm as fg
 
-from .support import Placed, assert_same, bf16, e4m3, e5m2, exact, small
+from .support import Placed, assert_same, bf16, checked_product, e4m3, e5m2, exact, small
 
 
 @pytest.mark.parametrize("dtype", ["f2", "f4"])
@@ -168,3 +168,12 @@ def test_blocks_of_one_matrix_update_each_other(rng):
     fg.gemm(*blocks, alpha=-1, beta=1)
     x[16:, 16:] -= x[16:, :16] @ x[:16, 16:]
     assert_same(whole.values(), x)
+
+
+@pytest.mark.parametrize(("dtype", "sizes"), [("f2", (4, 4, 4)), ("f4", (7, 20, 3)), ("f8", (24, 9, 30))])
+def test_a_warp_takes_each_of_many_tiny_matrices(dtype, sizes, rng):
+    m, n, k = sizes
+    a, b = small(rng, (3, 90, m, k), dtype), small(rng, (90, k, n), dtype)
+    schedule = fg.Gemm().plan(np.broadcast_to(a, (99, *a.shape)), b, arch="A100").schedule
+    assert schedule.warps == (1, 1)
+    checked_product(a, b, schedule=schedule)

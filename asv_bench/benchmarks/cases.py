@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from .case import Case
 from .components import pairs, semirings, structured
 from .fusion import fused, paper
+from .many import batched, ragged
 from .number_types import dgemm, double, fp8, int8, single, weights
 from .products import TRANSPOSES, product
 from .schedules import ampere, decode, deep, derivation, mixed, thin
@@ -59,9 +60,10 @@ def host(draw: random.Random | None) -> Iterator[Case]:
 
 SCHEDULES = mixed, decode, thin, deep, ampere, derivation
 NUMBERS = single, double, dgemm, int8, fp8, weights
+MANY = batched, ragged
 FAMILIES = {
     family.__name__: family
-    for family in (squares, llama, odd, *SCHEDULES, fused, paper, structured, pairs, semirings, *NUMBERS, host)
+    for family in (squares, llama, odd, *SCHEDULES, fused, paper, structured, pairs, semirings, *NUMBERS, *MANY, host)
 }
 
 

@@ -30,7 +30,7 @@ def product_error(a: Any, b: Any, slack: float = 1, dtype: Any = None) -> Callab
     product = functools.cache(lambda: a.to(wide) @ b.to(wide))
 
     def error(result: Any) -> float:
-        unit = limits.eps * (product().abs() + slack * math.sqrt(a.shape[1]) * (1 if half else 256))
+        unit = limits.eps * (product().abs() + slack * math.sqrt(a.shape[-1]) * (1 if half else 256))
         return float(((result - product()).abs() / unit).max())
 
     return error

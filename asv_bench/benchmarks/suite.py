@@ -133,6 +133,16 @@ class Semirings(_Family):
         return self.measured()
 
 
+class Batched(_Family):
+    def setup_cache(self) -> Times:
+        return self.measured()
+
+
+class Ragged(_Family):
+    def setup_cache(self) -> Times:
+        return self.measured()
+
+
 class Host(_Family):
     def setup_cache(self) -> Times:
         return self.measured()

@@ -53,6 +53,10 @@ class Mirror:
         return cls(device, info, SimpleNamespace(pointer=memory.ctypes.data if device.in_host_memory else 0), offset)
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        return self.info.shape
+
+    @property
     def pointer(self) -> int:
         return self.buffer.pointer + self.offset
 

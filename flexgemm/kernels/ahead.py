@@ -39,9 +39,18 @@ class Dealt(Held):
 
 
 def read_ahead(
-    formula: Formula, reads: list[int], work: Work, placement: Placement, *, swap: bool, width: int, spare: int
+    formula: Formula,
+    reads: list[int],
+    work: Work,
+    placement: Placement,
+    along: int,
+    run: int,
+    *,
+    width: int,
+    spare: int,
 ) -> list[Held]:
-    (rows, columns), along, run = placement.held, -1 - swap, placement.arrangement.columns.run
+    """`along` is the coordinate that the tile's columns are."""
+    rows, columns = placement.held
     dealt = arange(0, placement.shape[1], width)[:, None] + arange(ceil_div(width, WARP)) * WARP
 
     def registers(number: int, kind: type[Held]) -> float:
@@ -55,7 +64,7 @@ def read_ahead(
     def load(number: int, kind: type[Held]) -> Held:
         i, j = placement.coordinates()
         offsets: Any = (0, placement.origin[1] + lane_index() + dealt) if kind is Dealt else (i, j)
-        index = [origin + x for origin, x in zip(work.origin, offsets, strict=True)][:: -1 if swap else 1]
+        index = [origin + x for origin, x in zip(work.origin, offsets, strict=True)][:: 1 if along == -1 else -1]
         read = attrs.evolve(formula, outputs=(number,))
         return kind(number, *read((*work.problem, *index), run=(along, 1 if kind is Dealt else run)))
 

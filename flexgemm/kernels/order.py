@@ -171,15 +171,15 @@ class Rounds:
 class Reach:
     """Where along K an operand has elements, for each `span` of its rows, which is what a cluster takes at a time."""
 
-    formula: Formula  # the first and last such k, from the first and last row
+    formula: Formula  # the first and last such k, from the product's index, and the first and last row
     rows: Any
     span: int
     depth: int
 
-    def k_range(self, row: Value) -> tuple[Value, Value]:
+    def k_range(self, row: Value, problem: Sequence[Any] = ()) -> tuple[Value, Value]:
         """In whole stages. It may overhang K, or be empty."""
         first = row // self.span * self.span
-        low, high = self.formula((first, np.minimum(first + self.span, self.rows) - 1))
+        low, high = self.formula((*problem, first, np.minimum(first + self.span, self.rows) - 1))
         return low // self.depth * self.depth, (high // self.depth + 1) * self.depth
 
 
@@ -196,7 +196,7 @@ class Skipping:
             stop: Any = as_value(work.k_range[1], i64)
             for reach, row in zip(self.reaches, work.origin, strict=True):
                 if reach is not None:
-                    low, high = reach.k_range(row)
+                    low, high = reach.k_range(row, work.problem)
                     start, stop = np.maximum(start, low), np.minimum(stop, high)
             stop = np.maximum(stop, 0)
             start = np.minimum(start, stop)

@@ -74,6 +74,7 @@ class Partials:
     monoid: Monoid
     tensors: tuple[Tensor, ...]  # one for each part of the monoid's state
     over: tuple[bool, bool]
+    ragged: bool  # the products of the batch share the cells, and each has only those of its own rows
 
     def store(self, patch: Patch, work: Work, index: tuple[Value, Value], state: State) -> None:
         axes = [axis for axis in (0, 1) if self.over[axis]]
@@ -87,6 +88,8 @@ class Partials:
                 state[0][...] = np.where(index[axis] < work.extents[axis], state[0], neutral)
         state = self.monoid.fold(state, chained(along(*axes), across(lanes)))
         cell = [corner[axis] // patch.shape[axis] if self.over[axis] else index[axis] for axis in (0, 1)]
+        if self.ragged:
+            cell = [x if self.over[axis] else np.where(x < work.extents[axis], x, -1) for axis, x in enumerate(cell)]
         with when(lane_index() & lanes == 0):
             for tensor, values in zip(self.tensors, state, strict=True):
-                tensor[(*work.problem, *cell)] = values
+                tensor[(*(() if self.ragged else work.problem), *cell)] = values

@@ -37,12 +37,17 @@ class Output:
     spare_registers: int  # that the main loop leaves a thread
     swap: bool
     hopper: bool  # `stmatrix` exists
+    aligned: bool  # each tile's first column is a multiple of its width
     staged: Staged | None = None
     merging: Merging | None = None  # if K is shared
 
     @property
     def asynchronous(self) -> bool:
         return any(isinstance(route, TmaOut) for route in self.routes)
+
+    def run(self, placement: Placement) -> tuple[int, int]:
+        """See `Formula.__call__`."""
+        return -1 - self.swap, placement.arrangement.columns.run if self.aligned else 1
 
     @property
     def buffer_bytes(self) -> int:
@@ -64,9 +69,9 @@ class Writer:
         output = self.output
         if output.merging:
             output.merging.prepare(warp, work.share)
-        formula, swap, width = output.epilogue, output.swap, output.width
+        formula, run = output.epilogue, output.run(placement)
         reads = [number for number in formula.free_reads if number not in self.staged]
-        return read_ahead(formula, reads, work, placement, swap=swap, width=width, spare=output.spare_registers)
+        return read_ahead(formula, reads, work, placement, *run, width=output.width, spare=output.spare_registers)
 
     def write(
         self,
@@ -112,7 +117,7 @@ class Writer:
     def _store(
         self, warp: Value, work: Work, placement: Placement, epilogue: Formula, patches: Patches, inputs: Any
     ) -> None:
-        output, run = self.output, (-1 - self.output.swap, placement.arrangement.columns.run)
+        output, run = self.output, self.output.run(placement)
         buffers = (self.address + warp * output.bytes_per_warp).named("buffers")
         if output.asynchronous and placement.count(output.width) * len(output.routes) % 2:
             tma_stores.wait()  # the last tile ended on the buffer that this one starts on

@@ -19,7 +19,7 @@ def ceil_div(a: Any, b: Any) -> Any:
     return (a + (b - 1)) // b
 
 
-def round_up(a: int, b: int) -> int:
+def round_up(a: Any, b: int) -> Any:
     return -(-a // b) * b
 
 

@@ -1,7 +1,7 @@
 """The two operands as an operator's planes."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
@@ -15,6 +15,7 @@ from ..lang.symbol import Symbol
 from ..lang.traced import call
 from ..operators import Operator, Types
 from ..operators.combination import Combination, Term
+from .forms import Matrices
 
 
 @attrs.frozen(eq=False)
@@ -33,7 +34,7 @@ class Factors:
     b: Symbol
     batch: tuple[int, ...]
     shown: tuple[int, ...]  # the product's shape, to the epilogue
-    as_matrices: Callable[[Symbol], Any]  # see `Matrices.stored`
+    matrices: Matrices
     operator: Operator
     identity: object
     types: Types

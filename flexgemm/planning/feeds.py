@@ -58,8 +58,9 @@ class Feed:
         options = {"rounding": rounding and not self.is_coarse, "shared": not self.is_coarse}
         pairs = zip(views, self.layouts, strict=True)
         routes = [direct_route(view, layout, self.schedule, self.side, **options) for view, layout in pairs]
-        crowded = len(routes) > 2  # the producer has too few registers to cut so many planes' boxes
-        return [attrs.evolve(x, rows=None, ends=()) if crowded and isinstance(x, TmaIn) else x for x in routes]
+        # The producer has too few registers to cut many planes' boxes, and a group's tiles end anywhere.
+        uncut = len(routes) > 2 or (self.problem.groups and self.side == self.schedule.swap)
+        return [attrs.evolve(x, rows=None, ends=()) if uncut and isinstance(x, TmaIn) else x for x in routes]
 
     @functools.cached_property
     def direct(self) -> list[Any]:
@@ -78,7 +79,7 @@ class Feed:
 
     def contents(self, panel: Window) -> tuple[Matrix, int, Window, Reach | None]:
         """All that decides what is packed for this part of the product."""
-        return self.matrix, self.inner, panel.side(self.side, self.matrix), self.reach
+        return self.matrix, self.inner, panel.side(self.side, self.matrix), None if self.problem.grain else self.reach
 
     def bytes(self, panel: Window) -> int:
         """Of workspace, for this part of the product."""

@@ -1,6 +1,7 @@
 """Forms: how a call's two arrays, and its result, are seen as a batch of matrix products."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import attrs
@@ -19,11 +20,24 @@ class Matrices:
     left: Callable[[Symbol], Symbol]
     right: Callable[[Symbol], Symbol]
     stored: Callable[[Symbol], Symbol | None]  # None if it has not the result's axes
+    groups: Symbol | None = None  # see `Problem` for these two
+    grain: int = 0
+    present: Symbol | None = None  # the elements of `left`'s result that exist; see `Pattern`
+    k_range: tuple[Symbol, ...] = ()
 
 
 @attrs.frozen
 class Form:
     """That of `numpy.matmul`."""
+
+    def tracing(self, a: Symbol, b: Symbol) -> AbstractContextManager[None]:
+        """Refuses shapes that do not fit. The user's functions are then called within it."""
+        self.accumulator(a, b, a.dtype, 0)
+        return nullcontext()
+
+    def finished(self, values: Sequence[Symbol]) -> list[Symbol]:
+        """What is stored, given the epilogue's results."""
+        return list(values)
 
     def accumulator(self, a: Symbol, b: Symbol, dtype: DType, number: int) -> Symbol:
         """As the epilogue sees it. A vector is a matrix to the kernel, but not to the caller."""

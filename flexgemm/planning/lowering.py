@@ -14,6 +14,7 @@ from ..kernels.merging import Merging
 from ..kernels.multistage import multistage
 from ..kernels.order import Banded, Clipped, Conditional, Panel, Rounds, Skipping
 from ..kernels.packing import Packing, pack
+from ..kernels.ragged import LISTERS, Listing, Ragged, list_tiles
 from ..kernels.register_routes import Inlined, Unpacked
 from ..kernels.routes_in import AsyncIn, Gathered, TmaIn
 from ..kernels.routes_out import Partials, PredicatedOut, TmaOut
@@ -25,7 +26,7 @@ from ..kernels.stash import Stash
 from ..kernels.streaming import Cuts, Streamed
 from ..kernels.writer import Output
 from ..lang import Launch, Size, Tensor, ceil_div, launch
-from ..lang.dtypes import FP8, u32, u64
+from ..lang.dtypes import FP8, i32, u32, u64
 from ..lang.formula import Formula
 from ..lang.fragment import STRIP
 from ..lang.graph import Graph
@@ -41,7 +42,7 @@ from .scheduling.choosing import choose
 from .scheduling.store import Findings
 
 MAX_COUNT = 2**30  # of the tiles, vectors or terms that one kernel counts through
-RESIDENT = 2  # blocks on an SM, where the multistage loop is made persistent
+RESIDENT, LONE_WARPS = 2, 64  # blocks for an SM, where the multistage loop is made persistent; and if each is one warp
 _ROUTE_NAMES = {
     TmaIn: "TMA",
     AsyncIn: "cp.async",
@@ -157,10 +158,10 @@ class _Lowering:
             routes = [x.routes(self.room.planes(x, panel, packings) if x.is_packed else None) for x in feeds]
             items, blocks = sum(job.items for job in packings), sum(job.blocks for job in packings)
             self.launch(pack, blocks, items, tuple(packings), problem.condition, self.target.has_tma)
+            self._main_loop(feeds[:2], panel, whole, sides(feeds, routes), results)
             if number == 0:
                 words = _described(feeds, routes, results)
-                self.passes.append(Pass(problem, schedule, words, len(self.launches), len(panels)))
-            self._main_loop(feeds[:2], panel, whole, sides(feeds, routes), results)
+                self.passes.append(Pass(problem, schedule, words, len(self.launches) - 1, len(panels)))
 
     def _clearing(self, tensor: Tensor) -> Packing:
         return Packing.of(self.graph.formula(self.graph.symbol(np.zeros((), tensor.dtype))), (tensor,))
@@ -169,7 +170,7 @@ class _Lowering:
         """The blocks, or the clusters, of a persistent kernel."""
         if schedule.loop == "specialised":
             return self.target.clusters[schedule.cluster_blocks - 1]
-        return RESIDENT * self.target.sms
+        return (RESIDENT if schedule.team_warps > 1 else LONE_WARPS) * self.target.sms
 
     def _cuts(self, problem: Problem, schedule: Schedule, tiles: int) -> Cuts:
         steps = ceil_div(problem.k, schedule.tile[2])
@@ -178,7 +179,7 @@ class _Lowering:
     def _merging(self, problem: Problem, schedule: Schedule, whole: Window) -> Merging | None:
         if not schedule.shares_k:
             return None
-        cuts = self._cuts(problem, schedule, Banded.over(whole.shape, problem.k, schedule).total)
+        cuts = self._cuts(problem, schedule, _banded(problem, schedule, whole).total)
         team, dtype = (schedule.cluster_blocks, schedule.team_warps), problem.types.accumulator
         count, held = 16 // dtype.itemsize, problem.sums * math.prod(schedule.tile[:2]) // (schedule.team_warps * WARP)
         sums = self.graph.scratch(dtype, (cuts.workers + cuts.tiles, *team, held // count, WARP, count))
@@ -186,14 +187,18 @@ class _Lowering:
         return Merging(sums, self.graph.scratch(u64, (cuts.tiles, *team)), *team, registers)
 
     def _blocks(self, problem: Problem, schedule: Schedule, tiles: int) -> int:
-        """A retry has few, so that they soon find that there is no work. So have rounds, for each needs a stash."""
+        """A retry has few, so that they soon find that there is no work. So have rounds, for each needs a stash.
+
+        A block of one warp takes several tiles too, since it would be done with one sooner than the next could start.
+        """
         persistent = schedule.loop == "specialised" or problem.is_retry or problem.operator.rounds > 1
+        persistent |= schedule.team_warps == 1
         return min(tiles, self._resident(schedule)) * schedule.cluster_blocks if persistent else tiles
 
     def _stash(self, problem: Problem, schedule: Schedule, whole: Window, results: Output) -> Stash | None:
         if (rounds := problem.operator.rounds) == 1:
             return None
-        blocks = self._blocks(problem, schedule, Banded.over(whole.shape, problem.k, schedule).total)
+        blocks = self._blocks(problem, schedule, _banded(problem, schedule, whole).total)
         patches = math.prod(schedule.tile[:2]) // (schedule.team_warps * STRIP * results.width)
         size, sums = STRIP * results.width // WARP * problem.types.factor.itemsize, problem.sums
         shape = Stash.shape(blocks, sums, rounds, patches, WARP * schedule.team_warps, size)
@@ -203,14 +208,16 @@ class _Lowering:
         self, feeds: Sequence[Feed], panel: Window, whole: Window, factors: Sequence[Factor], results: Output
     ) -> None:
         problem, schedule = feeds[0].problem, feeds[0].schedule
-        order: Any = Banded.over((whole if schedule.stream else panel).shape, problem.k, schedule)
+        order: Any = _banded(problem, schedule, whole if schedule.stream else panel)
         rounds, items = problem.operator.rounds, order.total
         if schedule.shares_k:
             cuts = self._cuts(problem, schedule, order.total)
             order = Streamed.over(order, schedule.tile[2], cuts)
             items = max(order.total, cuts.tiles * cuts.pitch)
         blocks = self._blocks(problem, schedule, order.total)
-        if panel != whole and schedule.stream:  # where K is cut depends on all the tiles, and the bits depend on that
+        if problem.groups:
+            order = Ragged(order, self._listing(problem, problem.groups, feeds[schedule.swap].span), int(schedule.swap))
+        elif panel != whole and schedule.stream:  # where K is cut depends on all the tiles, and the bits depend on that
             stops = map(sum, zip(panel.first, panel.shape, strict=True))
             order = Clipped(order, tuple(map(Size, panel.first)), tuple(map(Size, stops)))
         elif panel != whole:
@@ -224,6 +231,13 @@ class _Lowering:
         function = specialised if schedule.loop == "specialised" else multistage
         self.launch(function, blocks, items, recipe, order, *factors, results)
 
+    def _listing(self, problem: Problem, sizes: Formula, span: int) -> Listing:
+        groups, rows, _ = problem.shape
+        listing = Listing(self.graph.scratch(i32, Listing.shape(span, groups, rows)), span, Size(groups), Size(rows))
+        count = len(listing.entries)
+        self.launch(list_tiles, ceil_div(count, LISTERS), count * span, listing, sizes, self.target.has_tma)
+        return listing
+
     def _partials(
         self, reduction: Reduction, problem: Problem, schedule: Schedule, width: int
     ) -> tuple[Partials, Fold]:
@@ -234,15 +248,26 @@ class _Lowering:
         rows, columns = (
             ceil_div(n, size) if on else n for n, size, on in zip(extents, (STRIP, width), over, strict=True)
         )
+        batch = () if problem.groups else problem.batch
         tensors = tuple(
-            self.graph.scratch(dtype, (*problem.batch, columns, rows)).mT  # the axis that is kept is contiguous
+            self.graph.scratch(dtype, (*batch, columns, rows)).mT  # the axis that is kept is contiguous
             if over[1]
-            else self.graph.scratch(dtype, (*problem.batch, rows, columns))
+            else self.graph.scratch(dtype, (*batch, rows, columns))
             for dtype in reduction.dtypes
         )
         cells = [self.graph.symbol(tensor.mT if schedule.swap else tensor) for tensor in tensors]
-        folding = Fold(self.graph.formula(*cells), reduction.monoid, reduction.place, cells[0].shape, reduction.shape)
-        return Partials(reduction.monoid, tensors, over), folding
+        shapes = cells[0].shape, reduction.shape[-cells[0].ndim :]
+        folding = Fold(self.graph.formula(*cells), reduction.monoid, reduction.place, *shapes)
+        return Partials(reduction.monoid, tensors, over, bool(problem.groups)), folding
+
+
+def _banded(problem: Problem, schedule: Schedule, window: Window) -> Banded:
+    """With groups, it is over one matrix that has room for all of their tiles."""
+    shape, axis = list(window.shape), int(schedule.swap)
+    if problem.groups:
+        span, shape = schedule.tile[axis] * schedule.cluster[axis], shape[1:]
+        shape[axis] = Listing.shape(span, *problem.shape[:2])[0] * span
+    return Banded.over(tuple(shape), problem.k, schedule)
 
 
 def _described(feeds: Sequence[Feed], routes: Sequence[Sequence[Any]], results: Output) -> dict[str, str]:

@@ -50,28 +50,30 @@ def pose(
     """If there is no `out`, the results' arrays take the slots from `free_slot` on."""
     graph, operator = Graph(), spec.operator
     (a, a_pattern, a_codes), (b, b_pattern, b_codes) = _operand(graph, a, 0), _operand(graph, b, 1)
-    spec.form.accumulator(a, b, boolean, 0)  # it refuses shapes that do not fit, before any function sees them
-    wide = part_types(operator, a, b).accumulator
-    a = _transformed(a, widened(operator, a, wide), spec.transform_a, "transform_a")
-    b = _transformed(b, widened(operator, b, wide), spec.transform_b, "transform_b")
-    types = part_types(operator, a, b)
-
-    acc, *extras = (
-        spec.form.accumulator(a, b, dtype, at)
-        for at, dtype in enumerate((product_type(operator, a, b, types.accumulator), *operator.extras))
-    )
-    first_out = getattr(out[0] if type(out) is tuple and out else out, "dtype", None)
-    stored = attrs.evolve(types, result=spec.stored_type(types.result, first_out))
-    values, several = _epilogue(operator.result(acc.copy(), stored), types, spec, operands)
-    values, several = [*values, *(extra.astype(extra.dtype) for extra in extras)], several or bool(extras)
+    form = symbolic(graph, spec.form, Role.STATIC)
+    with form.tracing(a, b):
+        wide = part_types(operator, a, b).accumulator
+        a = _transformed(a, widened(operator, a, wide), spec.transform_a, "transform_a")
+        b = _transformed(b, widened(operator, b, wide), spec.transform_b, "transform_b")
+        types = part_types(operator, a, b)
+        acc, *extras = (
+            form.accumulator(a, b, dtype, at)
+            for at, dtype in enumerate((product_type(operator, a, b, types.accumulator), *operator.extras))
+        )
+        first_out = getattr(out[0] if type(out) is tuple and out else out, "dtype", None)
+        stored = attrs.evolve(types, result=spec.stored_type(types.result, first_out))
+        values, several = _epilogue(operator.result(acc.copy(), stored), types, spec, operands)
+        values, several = form.finished([*values, *(x.astype(x.dtype) for x in extras)]), several or bool(extras)
 
     names = [f"out[{at}]" if several else "out" for at in range(len(values))]
     found = results(spec, values, len(extras), types.result, out, names, free_slot)
-    matrices = spec.form.matrices(a, b, _is_elementwise(values, acc))
+    matrices = form.matrices(a, b, _is_elementwise(values, acc))
     a, a_pattern, a_codes = _as_matrices(matrices.left, a, a_pattern, a_codes)
+    if (present := matrices.present) is not None:
+        a_pattern = Pattern("a ragged K", present & a_pattern.present if a_pattern else present, matrices.k_range)
     b, b_pattern, b_codes = _as_matrices(matrices.right, b, b_pattern, b_codes)
     batch = product_sizes(a.shape, b.shape)[0]
-    plain = Factors(a, b, batch, acc.shape, matrices.stored, operator, identity, types, (a_codes, b_codes))
+    plain = Factors(a, b, batch, acc.shape, matrices, operator, identity, types, (a_codes, b_codes))
     factors = with_method(spec, plain, target, dense=not (a_pattern or b_pattern))
     steps = arrange(variants(factors, (a_pattern, b_pattern), target.capability), found.stores)
     job = Job((*found.before, *steps, *found.after), graph.workspace_bytes)

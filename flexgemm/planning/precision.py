@@ -62,6 +62,8 @@ def _unscaled(plain: Factors) -> Factors:
     (a, a_scale), (b, b_scale) = _scale_apart(plain.a, 0), _scale_apart(plain.b, 1)
     if (a_scale is None and b_scale is None) or a.dtype in PARTS or b.dtype in PARTS:
         return plain
+    if plain.matrices.groups is not None and a_scale is not None and k_block(a_scale):  # their tiles must be aligned
+        return plain
     types = plain.operator.types(a.dtype, b.dtype)
     if plain.types.accumulator != f32 or not (types.factor in HALVES or (a.dtype in BYTES and b.dtype in BYTES)):
         return plain
@@ -98,14 +100,16 @@ def _single(spec: Spec, factors: Factors, capability: int) -> Operator:
     )
     if not _splits(spec.schedule, pays):
         return _multiply_add(factors)
-    duals = any(dtypes.is_dual(x.dtype) for x in (factors.a, factors.b))  # a tangent has a scale of its own
-    scaled = spec.precision == "high" and not duals and (scaling_pays or not pays)
+    duals = any(
+        dtypes.is_dual(x.dtype) for x in (factors.a, factors.b)
+    )  # a tangent needs its own scale, as a group does
+    scaled = spec.precision == "high" and not (duals or factors.matrices.grain) and (scaling_pays or not pays)
     return (ScaledSplit if scaled else Split)(compensated=_has_few_results(factors) and k > LONG_SPLIT)
 
 
 def _double(spec: Spec, factors: Factors, rates: Rates, dense: bool) -> Operator:
     (m, n, k), core = factors.sizes, spec.schedule.core
-    if spec.precision != "highest" and k <= MAX_DEPTH and len(factors.sums) == 1:
+    if spec.precision != "highest" and k <= MAX_DEPTH and len(factors.sums) == 1 and not factors.matrices.grain:
         double, byte = 2e-12 / (DOUBLE_SHARE * rates.dmma), 1e-12 / (BYTE_SHARE * rates.wgmma)  # seconds a term
         saved = m * n * k * (double - Ozaki().moduli * byte) - (m + n) * k * OZAKI_OPERAND - m * n * OZAKI_RESULT
         if _splits(spec.schedule, math.prod(factors.batch) * saved > OZAKI_LAUNCHES):

@@ -102,6 +102,10 @@ class Problem:
     reductions: tuple[Reduction, ...]
     alarm: Tensor | None = None  # see `Output`
     is_retry: bool = False
+    # The sizes of groups of rows. Each product of the batch is then computed for its own group alone. Its tiles start
+    # at any row, so A's run along K.
+    groups: Formula | None = None
+    grain: int = 0  # if not 0, the products share out K, in multiples of this; A's range says how
 
     @property
     def accumulator(self) -> DType:
@@ -117,13 +121,18 @@ class Problem:
         return (*self.a.shape[:-1], self.b.shape[-2])
 
     @property
+    def count(self) -> int:
+        """How many products of all its rows it amounts to."""
+        return 1 if self.groups else math.prod(self.batch)
+
+    @property
     def k(self) -> int:
         return self.a.shape[-1]
 
     @property
     def formulas(self) -> tuple[Formula, ...]:
         places = (*(result.formula for result in self.results), *(reduction.place for reduction in self.reductions))
-        optional = (*self.k_ranges, self.condition)
+        optional = (*self.k_ranges, self.condition, self.groups)
         return (
             self.epilogue,
             self.a.formula,
@@ -149,7 +158,7 @@ class Problem:
     @property
     def is_divisible(self) -> bool:
         """Whether the sums over parts of K can simply be added."""
-        return self.operator.is_product and self.operator.rounds == 1 and not self.operator.extras
+        return self.operator.is_product and self.operator.rounds == 1 and not (self.operator.extras or self.groups)
 
     def sides(self, swap: bool) -> tuple[Matrix, Matrix]:
         """The operands that supply a tile's rows, and its columns."""
@@ -195,7 +204,7 @@ class Job:
     def operations(self) -> int:
         """A measure of the work, in which a product's sizes are rounded up to 32, and a term of a fold counts 32."""
         products = (
-            (*x.batch, *(round_up(n, 32) for n in (*x.shape[-2:], x.k or 1)))
+            (x.count, *(round_up(n, 32) for n in (*x.shape[-2:], x.k or 1)))
             for x in self.steps
             if isinstance(x, Problem)
         )

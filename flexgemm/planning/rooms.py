@@ -41,7 +41,7 @@ class Arena:
     def panels(self, whole: Window, feeds: Sequence[Feed]) -> list[Window]:
         units = (*[1] * (len(whole.shape) - 2), *(feed.span for feed in feeds[:2]))
         panels = windows(whole.shape, units, lambda x: sum(feed.bytes(x) for feed in feeds), self.stop - self.start)
-        if panels is None:
+        if panels is None or (len(panels) > 1 and feeds[0].problem.groups):
             raise NoRoom
         *starts, end = itertools.accumulate((feed.bytes(panels[0]) for feed in feeds), initial=self.start)
         self.starts, self.bytes = dict(zip(feeds, starts, strict=True)), max(self.bytes, end - self.start)

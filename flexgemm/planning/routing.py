@@ -83,13 +83,18 @@ def has_whole_rows(result: Matrix) -> bool:
     return view is not None and vector_bytes(view, result.inner) == 16 and length * view.dtype.itemsize % 16 == 0
 
 
-def _route_out(result: Matrix, shape: tuple[int, int], schedule: Schedule) -> TmaOut | PredicatedOut:
+def _route_out(result: Matrix, shape: tuple[int, int], schedule: Schedule, ragged: bool) -> TmaOut | PredicatedOut:
     (view,), (dtype,) = result.views, result.dtypes
     layout = TileLayout(dtype, shape, result.inner ^ schedule.swap)
     if view is None:
         return PredicatedOut(layout, result.formula, 1, schedule.swap)
-    whole = has_whole_rows(result)
-    tma = whole and schedule.loop == "specialised" and TmaOut.of(view.mT if schedule.swap else view, layout)
+    whole = has_whole_rows(result) and bool(result.inner or not ragged)
+    tma = (
+        whole
+        and not ragged
+        and schedule.loop == "specialised"
+        and TmaOut.of(view.mT if schedule.swap else view, layout)
+    )
     return tma or PredicatedOut(
         layout, view.generalised(result.inner), 16 // dtype.itemsize if whole else 1, schedule.swap
     )
@@ -107,14 +112,16 @@ def output(problem: Problem, schedule: Schedule, target: Target) -> Output:
         16 if problem.operator.rounds > 1 else (64 if crowded else 128) // size, 32 if schedule.core == "scalar" else 8
     )
     width = math.gcd(schedule.tile[1] // schedule.warps[1], wanted)
-    routes = tuple(_route_out(result, (STRIP, width), schedule) for result in problem.results)
-    return Output(problem.epilogue, routes, (), problem.alarm, None, width, 0, schedule.swap, target.has_tma)
+    ragged = problem.groups is not None
+    routes = tuple(_route_out(result, (STRIP, width), schedule, ragged) for result in problem.results)
+    aligned = not (ragged and schedule.swap)
+    return Output(problem.epilogue, routes, (), problem.alarm, None, width, 0, schedule.swap, target.has_tma, aligned)
 
 
 def staged(problem: Problem, schedule: Schedule, width: int) -> Staged | None:
     """The first of the epilogue's full operands that the ring can bring. In ping-pong, the other team needs it."""
     formula, (rows, columns, _) = problem.epilogue, schedule.tile
-    if schedule.core != "wgmma" or schedule.pingpong or problem.operator.rounds > 1:
+    if schedule.core != "wgmma" or schedule.pingpong or problem.operator.rounds > 1 or problem.groups:
         return None
     for node in formula.free_reads:
         view = attrs.evolve(formula, outputs=(node,)).view(problem.shape)

@@ -66,7 +66,9 @@ class Spec:
     out_dtype: Any = attrs.field(default=None, converter=_out_dtype)
     schedule: Schedule = attrs.field(default=None, converter=_schedule)
     workspace: int | None = attrs.field(default=None, converter=_workspace)
-    form: Form = attrs.field(default=Form(), validator=attrs.validators.instance_of(Form), repr=False)  # `einsum`'s
+    form: Form = attrs.field(
+        default=Form(), validator=attrs.validators.instance_of(Form), repr=False
+    )  # the entry point's
 
     def stored_type(self, natural: DType, out: DType | None = None) -> DType:
         """The type that the product itself is stored as, if there is no epilogue; otherwise its natural one."""

@@ -98,14 +98,15 @@ def sweep(factors: Factors, stores: list[Store]) -> Problem:
     graph, operator, (m, n, _) = factors.a.graph, factors.operator, factors.sizes
     a, b = map(Side, factors.planes, factors.scalars, factors.coarse)
     ranges = [graph.formula(*ends) if ends else None for ends in factors.ranges]
-    first = factors.as_matrices(stores[0].terms[0])
+    as_matrices: Any = factors.matrices.stored
+    groups, first = factors.matrices.groups, as_matrices(stores[0].terms[0])
     if first is None or first.shape[:-1] != (*factors.batch, m):
         raise ValueError(
             f"acc has shape {factors.shown}, and is used in one of shape {stores[0].shape}: "
             "only a matrix's columns may change"
         )
     stores = sorted(stores, key=lambda store: store.monoid is not None)
-    terms = [factors.inlined(factors.as_matrices(term)) for store in stores for term in store.terms]
+    terms = [factors.inlined(as_matrices(term)) for store in stores for term in store.terms]
     shape, columns = terms[0].shape, _columns(terms)
 
     if shape[-1] != n or (n > 1 and columns != [graph.coordinate(-1)]):
@@ -120,9 +121,9 @@ def sweep(factors: Factors, stores: list[Store]) -> Problem:
             return node
         return node._replace(detail=columns.index(node.args[-1]) * factors.results + node.detail)
 
-    places = [(store, factors.as_matrices(store.place)) for store in stores]
+    places = [(store, as_matrices(store.place)) for store in stores]
     return Problem(
-        a=a.matrix(factors.codes[0]),
+        a=a.matrix(factors.codes[0]) if groups is None else attrs.evolve(a.matrix(None), inner=1),
         b=b.matrix(factors.codes[1]),
         planes=(tuple(a.planes), tuple(b.planes)),
         scalars=(_formulas(a.scalars), _formulas(b.scalars)),
@@ -140,6 +141,8 @@ def sweep(factors: Factors, stores: list[Store]) -> Problem:
             for store, place in places
             if store.monoid is not None
         ),
+        groups=None if groups is None else graph.formula(groups),
+        grain=factors.matrices.grain,
     )
 
 

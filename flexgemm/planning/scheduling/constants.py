@@ -27,6 +27,7 @@ RECEIVED = 0.156  # of `TMA_LINE`, for a line that another block asked for
 BRIEF = 1.03  # memory's time, if tiles' rows are short
 CROWDING = 0.588  # with over half of the SMs in use, this share of the rest might as well be
 LATENCY = 0.88
+LONE_WARPS = 16  # blocks of one warp that share an SM, and so hide each other's latency
 SHALLOW = 1.04  # short steps whose wgmmas run on hold a second stage, so with under four, a slow load stops them
 STEP_FLOOR = 0.0381
 GATHER_STEP, GATHER_ELEMENT = 0.6, 1e-4

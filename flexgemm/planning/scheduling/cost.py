@@ -82,22 +82,21 @@ class Model:
     def __init__(self, problem: Problem, target: Target, space: Space) -> None:
         self.problem, self.target, self.space = problem, target, space
         self.byte = c.MEMORY_SLOWDOWN / target.rates.memory / 1e6
-        self.loads, tiles = Loads(), math.prod(problem.batch)
+        self.loads, tiles = Loads(), problem.count
         self.density: Any = 1.0
         self.unevenness: Any = 1.0
         for operand, matrix in enumerate((problem.a, problem.b)):
             extent, blocks, sharers = space.operands[operand]
             count, density = ceil_div(matrix.shape[-2], span := extent * blocks), self._density(operand, span)
+            if problem.groups and operand == 0:  # each ends in a tile that is half full
+                count = np.maximum(count + problem.batch[0] // 2, min(problem.shape[:2]))
             self._load(operand, matrix, extent, sharers, density, matrix.shape[-2] / np.maximum(count * span, 1))
             tiles = tiles * count
             if problem.k_ranges[operand] is not None:
                 along = (space.cluster[0] > space.cluster[1]) ^ space.swap == operand
                 self.density = np.minimum(self.density, density)
                 self.unevenness = np.maximum(self.unevenness, np.where(along & (density < 1), c.UNEVEN, 1))
-        self.tiles, self.workers = (
-            np.maximum(tiles, 1),
-            np.array(target.clusters)[np.minimum(space.cluster_blocks, len(target.clusters)) - 1],
-        )
+        self.tiles, self.workers = np.maximum(tiles, 1), np.take(target.clusters, space.cluster_blocks - 1, mode="clip")
         self.steps = np.ceil(problem.k * self.density / space.tile[2]).astype(int)
         self.latency, shallowness = self._pipeline()
         self.arithmetic, (work, stores) = self._arithmetic() * shallowness, self._epilogue()
@@ -163,6 +162,8 @@ class Model:
         formula, rows = problem.k_ranges[operand], problem.sides(False)[operand].shape[-2]
         if formula is None or not problem.k:
             return 1.0
+        if problem.grain:
+            return 1 / max(problem.count, 1)
         spans, places = np.unique(spans, return_inverse=True)
         first = np.linspace(0, np.maximum(rows - spans, 0), 32).astype(int)
         with np.errstate(all="ignore"):
@@ -193,7 +194,8 @@ class Model:
             alignment = np.where(packed, LINE, alignment)
             gathering = c.GATHER_STEP + extent * depth * c.GATHER_ELEMENT * matrix.rounds
             loads.gathering = loads.gathering + (alignment < 4) * gathering
-        brief = np.where(inner, depth, extent) * loaded < 2 * LINE  # memory is faster in runs of two lines
+        run = np.minimum(np.where(inner, depth, extent), matrix.shape[matrix.inner - 2])
+        brief = run * loaded < 2 * LINE  # memory is faster in runs of two lines
         loads.memory = loads.memory + density * elements * loaded * self.byte * np.where(brief, c.BRIEF, 1)
 
         rows = np.minimum(extent, max(matrix.shape[-2], 1))
@@ -233,7 +235,7 @@ class Model:
         room = (self.target.shared_bytes - (space.team_warps << space.pingpong) * PATCH_BYTES) // self.loads.room
         most = np.where(space.specialised, MAX_STAGES["specialised"], MAX_STAGES["multistage"])
         stages = np.maximum(space.wanted.stages or np.minimum(room, most), 2)
-        blocks = 2 - space.specialised  # on an SM
+        blocks = np.where(space.specialised, 1, np.where(space.team_warps > 1, 2, c.LONE_WARPS))  # on an SM
         return c.LATENCY / (stages - 1) / blocks, np.where(lagging & (stages < 4), c.SHALLOW, 1)
 
     def _epilogue(self) -> tuple[Any, Any]:

@@ -31,4 +31,5 @@ def roofline(problem: Problem, target: Target) -> tuple[float, float]:
     """The times that the fastest core's arithmetic, and the least traffic to memory, would take at their peaks."""
     term = term_times(problem, target)[CORES.index(Traits.of(problem, target).cores[0])]
     moved = sum(math.prod(x.distinct_shape) * stored_size(x) for x in (problem.a, problem.b, *problem.results))
-    return math.prod(problem.shape) * problem.k * problem.operator.rounds * term, moved / target.rates.memory / 1e6
+    terms = problem.count * math.prod(problem.shape[-2:]) * problem.k * problem.operator.rounds
+    return terms * term, moved / target.rates.memory / 1e6

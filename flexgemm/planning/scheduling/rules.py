@@ -52,6 +52,8 @@ class Tile(Rule):
             yield f"tile {m, n, k} must be {MAX_TILE} at most each way, and give {down}x{across} warps multiples of 16"
         if schedule.teams * schedule.team_warps > MAX_WARPS:
             yield f"a block has at most {MAX_WARPS} warps that multiply, not {schedule.teams * schedule.team_warps}"
+        if problem.grain % k:
+            yield f"with groups along K, the depth of tile {m, n, k} must divide {problem.grain}"
         for side, matrix in enumerate(problem.sides(schedule.swap)):
             if matrix.coarse and coarse_layouts(problem, schedule, side):
                 block, alone = matrix.coarse.block, matrix.coarse.shape[-1] == 1
@@ -260,7 +262,7 @@ class Reorder(Rule):
 
 def _sharing_objections(schedule: Schedule, problem: Problem) -> Iterator[str]:
     if not problem.is_divisible:
-        yield "K can be split only for the ordinary product, in one round"
+        yield "K can be split only for the ordinary product, in one round and with no groups"
     if schedule.split > 1 and schedule.stream:
         yield "K is either split or streamed"
 
