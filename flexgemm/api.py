@@ -61,6 +61,7 @@ def ragged_matmul(
     framework, along_k = framework_of(type(group_sizes)), len(np.shape(w)) == 2
     if framework is None or framework.device(group_sizes) is None:
         sizes = np.asarray(framework.to_numpy(group_sizes) if framework else group_sizes)
+        sizes = sizes if sizes.size else sizes.astype(int)
         if sizes.dtype.kind not in "iu":
             raise TypeError(f"group_sizes must be integers, not {sizes.dtype}")
         if (sizes < 0).any():

@@ -1,5 +1,6 @@
 """`einsum`: any number of operands, contracted two at a time."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,11 +8,19 @@ import attrs
 import numpy as np
 
 from .api import linear_epilogue, matmul
-from .component import Array
+from .backends.emulator import EMULATOR
+from .calling.arguments import Arguments
+from .component import Role
+from .lang import dtypes
+from .lang.dtypes import FLOATS, FP8, DType, boolean, f32, i32
+from .lang.functions import promote
+from .lang.graph import Graph
 from .layouts import Layout
 from .memo import memoised
 from .planning.contraction import Contraction
+from .planning.spec import Spec, named_dtype
 from .planning.subscripts import Subscripts, parsed
+from .planning.tracing import symbolic
 
 Step = tuple[int, int, Contraction]  # two arrays leave the list, and their product joins its end
 
@@ -20,14 +29,22 @@ Step = tuple[int, int, Contraction]  # two arrays leave the list, and their prod
 class _One(Layout):
     """What a lone operand is multiplied by."""
 
-    like: Array
+    dtype: DType
 
     @property
     def shape(self) -> tuple[int, ...]:
         return ()
 
     def element(self) -> Any:
-        return np.ones((), self.like.dtype)
+        return np.ones((), self.dtype)
+
+
+@attrs.frozen
+class _Cast:
+    part: DType
+
+    def __call__(self, x: Any) -> Any:
+        return x.astype(dtypes.like(x.dtype, promote(self.part, f32) if dtypes.is_complex(x.dtype) else self.part))
 
 
 def einsum(
@@ -43,8 +60,8 @@ def einsum(
     if len(arrays) < count:
         raise ValueError(f"the subscripts {subscripts!r:.80} name {count} operands, but {len(arrays)} were given")
     linear = linear_epilogue(alpha, beta, fields.get("epilogue"))
-    if out is None and beta:
-        raise ValueError("beta scales what out holds, so it needs an out")
+    if beta and (out is None or isinstance(out, tuple)):
+        raise ValueError("beta scales what out holds, so it needs an out, of one array")
     operands, others = list(arrays[:count]), arrays[count:]
     if count != 2 and (paired := [x for x in ("transform_a", "transform_b") if fields.get(x) is not None]):
         raise ValueError(f"{paired[0]} is for one of two operands, but the subscripts name {count}")
@@ -52,14 +69,33 @@ def einsum(
         raise ValueError(f"{type(fields['operator']).__name__} takes two operands, but the subscripts name {count}")
 
     *earlier, (i, j, form) = _steps(subscripts, tuple(tuple(np.shape(x)) for x in operands) if count > 2 else ())
-    operands += [_One(operands[0])] * (count == 1)
+    operands += [_One(_part_type(operands[0]))] if count == 1 else []
+    shared = _earlier_fields(operands, fields) if earlier else {}
     for first, second, inner in earlier:
-        shared = {name: fields[name] for name in ("operator", "precision", "workspace") if name in fields}
         operands.append(matmul(operands[first], operands[second], stream=stream, form=inner, **shared))
         del operands[second], operands[first]
     if alpha != 1 or beta:
         fields["epilogue"], others = linear, (out if beta else 0, *others)
     return matmul(operands[i], operands[j], *others, out=out, stream=stream, form=form, **fields)
+
+
+def _part_type(x: Any) -> DType:
+    """A layout's is found by tracing it."""
+    if hasattr(x, "dtype") and not isinstance(x, Layout):
+        return dtypes.part(named_dtype(x.dtype, "an operand"))
+    arguments = Arguments.of(x, x, (), {}, None).checked()
+    arguments = arguments.outlined(EMULATOR) if arguments.home().device is None else arguments
+    return dtypes.part(symbolic(Graph(), arguments.slotted(itertools.count()).values["a"], Role.ARRAY).dtype)
+
+
+def _earlier_fields(operands: Sequence[Any], fields: dict[str, Any]) -> dict[str, Any]:
+    """Partial results have the type of all the operands together, so that the order of the steps cannot matter."""
+    parts, spec = set(map(_part_type, operands)), Spec(out_dtype=fields.get("out_dtype"))
+    common = promote(*parts, *[i32] * (parts == {boolean} and spec.counts_booleans))
+    shared: dict[str, Any] = {name: fields[name] for name in ("operator", "precision", "workspace") if name in fields}
+    if parts - {common, *FLOATS}:  # they would wrap, or give or-and
+        shared |= dict.fromkeys(("transform_a", "transform_b"), _Cast(common))
+    return shared | ({"epilogue": _Cast(common)} if len(parts) > 1 and common in FLOATS and common not in FP8 else {})
 
 
 @memoised

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import flexgemm as fg
-from flexgemm.layouts import Triangular
+from flexgemm.layouts import Diagonal, Dual, Triangular
 from flexgemm.planning.contraction import Contraction
 from flexgemm.planning.subscripts import parsed
 
@@ -79,6 +79,37 @@ def test_modes_that_lie_together_are_loaded_directly(subscripts, rng):
     assert len(plan.kernels) == 1 and plan.workspace_bytes == 0
     assert all(x.views[0] is not None for x in (plan.problem.a, plan.problem.b, *plan.problem.results))
     assert_same(fg.einsum(subscripts, a, b), np.einsum(subscripts, precise(a), b))
+
+
+@pytest.mark.parametrize("subscripts", ["ik,kj->ji", "ik,kab->iab", "ik,akb->aib", "ik->k"])
+def test_a_diagonal_operand(subscripts, rng):
+    diagonal, others = small(rng, 9, "f4"), operands(rng, subscripts, "f4")[1:]
+    assert_same(fg.einsum(subscripts, Diagonal(diagonal), *others), np.einsum(subscripts, np.diag(diagonal), *others))
+
+
+def test_a_lone_dual_operand(rng):
+    x, dx = small(rng, (2, 5, 3), "f4")
+    assert_same(fg.einsum("ij->j", Dual(x, dx)).tangent, dx.sum(0))
+
+
+@pytest.mark.parametrize("n", [2, 40])
+@pytest.mark.parametrize(
+    ("first", "last", "options"),
+    [("?", "f4", {}), ("i2", "f4", {}), ("f2", "f4", {}), ("i2", "c8", {}), ("?", "?", {"out_dtype": "i4"})],
+)
+def test_the_order_of_the_steps_does_not_change_the_type_of_a_sum(n, first, last, options):
+    a, c = np.full((4, 4), 200).astype(first), np.ones((4, n), last)
+    assert_same(
+        fg.einsum("ij,jk,kl->il", a, a, Triangular(c) if n > 2 else c, **options),
+        precise(a) @ a @ (np.tril(c) if n > 2 else c),
+    )
+
+
+@pytest.mark.parametrize("n", [1, 4])
+def test_a_witness_counts_through_the_first_operands_axes(n):
+    a = np.float32(np.arange(6) != 3).reshape(1, 2, 3)
+    _, found = fg.einsum("ikl,lkj->ij", a, np.zeros((3, 2, n), "f4"), operator=fg.operators.MinPlus(witness=True))
+    assert (found == 3).all()
 
 
 def test_new_sizes_compile_nothing():

@@ -101,6 +101,12 @@ def test_rows_can_be_reduced(swap, rng):
     assert_same(centred, expected(x, w, SIZES, lambda acc, _: acc - acc.min(1, keepdims=True)))
 
 
+def test_a_result_that_is_not_by_row_is_left_whole():
+    x, w = np.ones((8, 8), "f4"), np.ones((3, 8, 8), "f4")
+    sums, doubled = fg.ragged_matmul(x, w, [3, 0, 4], x[0], epilogue=lambda acc, row: ((acc + 1).sum(1), row * 2))
+    assert (sums.tolist(), doubled.tolist()) == ([72] * 7 + [0], [2] * 8)
+
+
 def test_other_components(rng):
     x, w = layer(rng, "f4", 32, 32)
     groups = groups_of(SIZES, ROWS)
@@ -130,6 +136,8 @@ def test_methods_that_pack_and_retry(dtype, fields, rng):
         (((8, 4), (2, 4, 4)), [3], {}, ValueError, r"not \(8, 4\), \(2, 4, 4\), \(1,\)"),
         (((8, 4), (2, 5, 4)), [3, 1], {}, ValueError, "inner sizes differ"),
         (((8, 4), (2, 4, 4)), [3, 1], {"epilogue": lambda acc: acc.sum(0)}, ValueError, "not across rows"),
+        (((8, 4), (2, 4, 4)), [3, 1], {"epilogue": lambda acc: acc.sum(1).sum()}, ValueError, "not across rows"),
+        (((4, 8), (8, 4)), [3, 1], {"operator": fg.operators.MinPlus(witness=True)}, TypeError, "witness"),
         (((8, 4), (2, 4, 4)), [3, 1], {"epilogue": fg.per_group}, ValueError, "each of 2 groups"),
         (((8, 4), (2, 4, 4)), [3, 1], {"schedule": fg.Schedule(split=2)}, ValueError, "no groups"),
     ],
@@ -140,7 +148,7 @@ def test_bad_calls(shapes, sizes, options, error, message):
 
 
 def test_per_group_needs_groups():
-    with pytest.raises(TypeError, match="operands of ragged_matmul"):
+    with pytest.raises(TypeError, match="in a ragged_matmul"):
         fg.matmul(*np.ones((2, 4, 4)), fg.per_group(np.ones(4)), epilogue=np.add)
 
 
@@ -160,7 +168,7 @@ def test_groups_along_k(dtype, fields, rng):
 @pytest.mark.parametrize("sizes", [[0, 3, 0, 5], [0, 0], []])
 def test_empty_groups_have_no_gradient(sizes):
     ones = np.ones((8, 16), "f2")
-    assert_same(fg.ragged_matmul(ones.T, ones, np.int32(sizes)), np.reshape(sizes, (-1, 1, 1)) * np.ones((16, 16)))
+    assert_same(fg.ragged_matmul(ones.T, ones, sizes), np.reshape(sizes, (-1, 1, 1)) * np.ones((16, 16)))
 
 
 def test_groups_along_k_keep_apart(rng):

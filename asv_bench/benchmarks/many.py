@@ -50,10 +50,9 @@ def _experts(sizes: list[int], n: int, k: int) -> Trial:
 
 def ragged(draw: random.Random | None) -> Iterator[Case]:
     """The load of each expert is in inverse proportion to its rank."""
+    tokens = (draw.randrange(256, 1024), draw.randrange(8192, 32768)) if draw else (512, 16384)
     draw = draw or random.Random(0)
-    for (experts, n, k), rows in itertools.product(
-        ((8, 14336, 4096), (32, 4096, 2048), (128, 1536, 2048)), (512, 16384)
-    ):
+    for (experts, n, k), rows in itertools.product(((8, 14336, 4096), (32, 4096, 2048), (128, 1536, 2048)), tokens):
         chosen = draw.choices(draw.sample(range(experts), experts), [1 / (1 + x) for x in range(experts)], k=rows)
         sizes = [chosen.count(expert) for expert in range(experts)]
         build, moved = functools.partial(_experts, sizes, n, k), 2 * (rows * (n + k) + sum(map(bool, sizes)) * n * k)

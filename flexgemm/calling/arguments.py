@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import attrs
@@ -172,9 +172,8 @@ class Arguments:
             )
         return posed, lowered
 
-    def posed(self, target: Target) -> tuple[Posed, Schedule]:
-        """The problem, and what was asked of its schedule."""
-        slots = itertools.count()
+    def slotted(self, slots: Iterator[int]) -> "Arguments":
+        """As `pose` takes them, with each word's number in its place."""
 
         def replace(x: Any, role: Role, name: str) -> Any:
             slot, dtype = next(slots), scalar_type(x) or f64
@@ -182,7 +181,11 @@ class Arguments:
                 return Found(x, name, framework).tensor(slot)
             return Long(x) if role is Role.SIZE and dtype.kind == "i" else Slot(slot, dtype)
 
-        a, b, operands, fields, out = self.map(replace).parts()
+        return self.map(replace)
+
+    def posed(self, target: Target) -> tuple[Posed, Schedule]:
+        """The problem, and what was asked of its schedule."""
+        a, b, operands, fields, out = self.slotted(slots := itertools.count()).parts()
         spec = Spec(**fields)
         try:
             identity = fingerprint(spec.operator)

@@ -15,6 +15,12 @@ class Group:
     size: int
     rank: Value  # this thread's place in the group
 
+    def grid(self, layout: TileLayout, vector: int) -> tuple[int, int]:
+        """How many of its threads lie along a tile's inner axis, and along its outer."""
+        inner, outer = layout.ordered(*layout.shape)
+        across = math.gcd(self.size, inner // vector)
+        return across, math.gcd(self.size // across, outer)
+
     def cover(self, layout: TileLayout, vector: int, at_once: int = 256) -> Iterator[tuple[Value, Value]]:
         """Deal out a tile in vectors along its inner axis, neighbours to neighbours.
 
@@ -22,8 +28,7 @@ class Group:
         `at_once`, which saves registers and time in the compiler.
         """
         inner, outer = layout.ordered(*layout.shape)
-        across = math.gcd(self.size, inner // vector)
-        down = math.gcd(self.size // across, outer)
+        across, down = self.grid(layout, vector)
         inners = self.rank % across * vector + arange(0, inner, across * vector)
         rows = math.gcd(outer // down, max(1, at_once // inners.shape[0])) * down
         rows = outer if outer // down * inners.shape[0] <= at_once else rows

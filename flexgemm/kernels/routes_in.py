@@ -12,6 +12,7 @@ import attrs
 import numpy as np
 
 from ..lang import Size, Swizzled, Tensor, Tile, TileLayout, Value, arange, block_index, round_up, when
+from ..lang.dtypes import i64, u64
 from ..lang.formula import Formula
 from ..lang.isa.copies import async_copy, tma_load, tma_prefetch, tma_warm
 from .boxes import Boxes, vector_bytes
@@ -102,16 +103,20 @@ class AsyncIn:
         return cls(layout, tensor.generalised(layout.inner), size, length % size == 0) if size >= 4 else None
 
     def load(self, tile: Tile, problem: tuple[Any, ...], row: Any, k: Any, group: Group, wanted: Any) -> None:
+        """Addresses are sums of terms that are constant, or the same from stage to stage, and one that is not."""
         layout, size = self.layout, self.layout.dtype.itemsize
         count, copy = self.vector_bytes // size, async_copy(self.vector_bytes, self.whole)
+        along = (k.astype(i64) * (self.tensor.strides[-1] * size)).view(u64)
         for i, j in group.cover(layout, count):
-            index = row + i, k + j
-            (inner, outer), (width, height) = layout.ordered(*index), layout.ordered(*self.tensor.shape[-2:])
+            (inner, outer), (width, height) = layout.ordered(row + i, k + j), layout.ordered(*self.tensor.shape[-2:])
             if self.whole:
                 valid = (outer < height) & (inner < width)
             else:
                 valid = np.where(outer < height, np.clip(width - inner, 0, count) * size, 0)
-            copy(tile.at(i, j), self.tensor.nearby_addresses((*problem, *index)), valid, wanted)
+            places, lines = layout.ordered(i, j)
+            first = lines if group.grid(layout, count)[1] % 8 else lines[0]  # lines 8 apart are swizzled alike
+            target = tile.shifted(*layout.ordered(0, lines - first)).at(*layout.ordered(places, first))
+            copy(target, self.tensor.nearby_addresses((*problem, row + i, j)) + along, valid, wanted)
 
 
 @attrs.frozen

@@ -44,8 +44,7 @@ class Modes:
             return modes[-1:] if not merged else run if math.prod(map(sizes.get, run)) >= LONG_ENOUGH else modes  # type: ignore[arg-type]
 
         m, n = free(left, right), free(right, left)
-        larger_first = (left + right) if math.prod(a) >= math.prod(b) else (right + left)
-        k = "".join(dict.fromkeys(x for x in larger_first if x not in result))
+        k = "".join(dict.fromkeys(x for x in left + right if x not in result))
         return cls((*terms, result), sizes, [x for x in kept if x not in m + n], m, n, k)
 
     def axes(self, term: int) -> list[Labels]:

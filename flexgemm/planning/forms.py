@@ -20,6 +20,7 @@ class Matrices:
     left: Callable[[Symbol], Symbol]
     right: Callable[[Symbol], Symbol]
     stored: Callable[[Symbol], Symbol | None]  # None if it has not the result's axes
+    in_order: bool = False  # the result's axes are theirs, and all of it is computed
     groups: Symbol | None = None  # see `Problem` for these two
     grain: int = 0
     present: Symbol | None = None  # the elements of `left`'s result that exist; see `Pattern`
@@ -46,10 +47,12 @@ class Form:
 
     def matrices(self, a: Symbol, b: Symbol, elementwise: bool) -> Matrices:
         """`elementwise` says that the epilogue neither reduces the product nor combines its columns."""
-        rank, is_plain = len(product_sizes(a.shape, b.shape)[0]) + (a.ndim > 1) + (b.ndim > 1), min(a.ndim, b.ndim) > 1
-        return Matrices(
-            _same, _same, lambda x: None if x.ndim != rank else x if is_plain else x[self._kept(a, b, None)]
-        )
+        rank, in_order = len(product_sizes(a.shape, b.shape)[0]) + (a.ndim > 1) + (b.ndim > 1), min(a.ndim, b.ndim) > 1
+
+        def stored(x: Symbol) -> Symbol | None:
+            return None if x.ndim != rank else x if in_order else x[self._kept(a, b, None)]
+
+        return Matrices(_same, _same, stored, in_order)
 
     def reference(self, a: Any, b: Any) -> tuple[Callable[[Any], Any], ...]:
         """In NumPy: functions that make matrices of the two operands, and the result of their product."""

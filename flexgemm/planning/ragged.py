@@ -29,7 +29,7 @@ class PerGroup(Layout):
     @property
     def shape(self) -> tuple[int, ...]:
         if (groups := _GROUPS.get(None)) is None:
-            raise TypeError("per_group is for the operands of ragged_matmul, with groups of rows")
+            raise TypeError("per_group is for epilogues and transforms, in a ragged_matmul of groups of rows")
         if len(shape := tuple(map(int, self.values.shape))) not in (1, 2) or shape[0] != groups[1]:
             raise ValueError(f"per_group needs a value or a row for each of {groups[1]} groups, not the shape {shape}")
         return len(groups[0]), (*shape, 1)[1]
@@ -92,11 +92,15 @@ class RaggedRows(_Ragged):
         """Rows past the last group become zeros. In a main loop, a row's group is just its tile's."""
         (groups, count), results = _GROUPS.get(), []
         graph, rows = groups.graph, len(groups)
-        if any(graph.uses_accumulator(*x.terms) and x.tensor.shape[:1] != (rows,) for x in graph.derived):
+        by_row = graph.derived_in(groups)  # and the reductions of whatever depends on the product, or on those
+        for derived in graph.derived:
+            if graph.uses_accumulator(*derived.terms) or graph.derived_in(*derived.terms) & by_row:
+                by_row.add(derived)
+        if any(x.tensor.shape[:1] != (rows,) for x in by_row):
             raise ValueError("the epilogue of ragged_matmul can reduce along each row, but not across rows")
         slow, fast = graph.nodes[groups.node], Node("coordinate", i64, (), -3)
         for value in values:
-            if value.shape[:1] == (rows,):
+            if value.shape[:1] == (rows,) and (value.ndim > 1 or graph.derived_in(value) & by_row):
                 inside = groups[:, 0][:, *[None] * (value.ndim - 1)] < Long(count)
                 value, final = value.apply("where", inside, value, np.zeros_like(value)), value.final
                 value = value.rewritten(lambda x: fast if x == slow else x) if graph.uses_accumulator(value) else value
@@ -111,7 +115,7 @@ class RaggedRows(_Ragged):
         def stored(x: Symbol) -> Symbol | None:
             return Symbol(a.graph, x.rewritten(own).node, (len(b), *x.shape)) if x.ndim == 2 else None
 
-        return Matrices(lambda x: x[None], lambda x: x, stored, self._clamped(len(a)))
+        return Matrices(lambda x: x[None], lambda x: x, stored, groups=self._clamped(len(a)))
 
 
 @attrs.frozen
@@ -123,6 +127,8 @@ class RaggedDepth(_Ragged):
         return contextlib.nullcontext()
 
     def accumulator(self, a: Symbol, b: Symbol, dtype: DType, number: int) -> Symbol:
+        if number:
+            raise TypeError("with groups along K, an operator cannot return more than its sums, such as a witness")
         return a.graph.accumulator(dtype, (len(self.sizes), len(a), b.shape[-1]), number)
 
     def matrices(self, a: Symbol, b: Symbol, elementwise: bool) -> Matrices:

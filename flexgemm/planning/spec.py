@@ -36,12 +36,15 @@ def _precision(spec: Any, field: Any, value: Any) -> None:
         raise ValueError(f"precision is {value!r:.60}; it must be one of {', '.join(map(repr, PRECISIONS))}")
 
 
+def named_dtype(value: Any, name: str) -> DType:
+    """PyTorch names its types as NumPy and ml_dtypes do."""
+    return dtypes.supported(str(value).removeprefix("torch.") if type(value).__module__ == "torch" else value, name)
+
+
 def _out_dtype(value: Any) -> Any:
     if isinstance(value, tuple):
         return tuple(map(_out_dtype, value))
-    if type(value).__module__ == "torch":  # PyTorch names its types as NumPy and ml_dtypes do
-        value = str(value).removeprefix("torch.")
-    return None if value is None else dtypes.supported(value, "out_dtype")
+    return None if value is None else named_dtype(value, "out_dtype")
 
 
 def _schedule(value: Any) -> Schedule:

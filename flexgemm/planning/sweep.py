@@ -103,7 +103,7 @@ def sweep(factors: Factors, stores: list[Store]) -> Problem:
     if first is None or first.shape[:-1] != (*factors.batch, m):
         raise ValueError(
             f"acc has shape {factors.shown}, and is used in one of shape {stores[0].shape}: "
-            "only a matrix's columns may change"
+            "only its columns, the axis that comes from b, may change"
         )
     stores = sorted(stores, key=lambda store: store.monoid is not None)
     terms = [factors.inlined(as_matrices(term)) for store in stores for term in store.terms]

@@ -67,8 +67,7 @@ def _with_absent_elements(plain: Factors, patterns: Sequence[Pattern | None]) ->
             pattern
             and pattern.is_diagonal
             and isinstance(operator, Product | Promoted | Ozaki)
-            and min(a.ndim, b.ndim) > 1
-            and plain.matrices.groups is None
+            and plain.matrices.in_order
         ):
             product = _single_terms(a, b, masks, side, plain.batch, plain.types.accumulator)
             return [attrs.evolve(zeroed, product=product)]
