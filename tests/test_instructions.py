@@ -165,7 +165,7 @@ def atomics(space):
 def async_copies(size):
     def cp_async(x, out):
         t, shared = lang.thread_index(), lang.allocate(32 * size)
-        copies.async_copy(size)(shared + t * size, x.address((t, 0)), t % (size + 1), True)
+        copies.async_copy(size)(shared + t * size, x.address((t, 0)), t % (size + 1))
         copies.async_copies.commit()
         copies.async_copies.commit()
         copies.async_copies.wait(1)
@@ -180,13 +180,13 @@ def whole_async_copies():
     def cp_async_whole(x, out):
         t, shared = lang.thread_index(), lang.allocate(512)
         memory.store("shared", shared + t * 16, lang.variable(7, "u1", shape=(16,)))
-        copies.async_copy(16, True)(shared + t * 16, x.address((t, 0)), t % 2 == 0, t % 3 != 0)
+        copies.async_copy(16, True)(shared + t * 16, x.address((t, 0)), t % 2 == 0)
         copies.async_copies.commit()
         copies.async_copies.wait()
         out.write((t, 0), memory.load("shared", shared + t * 16, x.dtype, 16))
 
     x, t = RNG.integers(1, 256, (32, 16), dtype="u1"), np.arange(32)[:, None]
-    exercise(cp_async_whole, 1, [x], np.where(t % 3, x * (t % 2 == 0), 7).astype("u1"))
+    exercise(cp_async_whole, 1, [x], x * (t % 2 == 0))
 
 
 def narrow_boxes(width, columns):

@@ -30,9 +30,9 @@ class Through:
         size, load = self.route.aimed(problem, row, cluster)
         return Aimed(size, lambda address, k, barrier: load(address, k // self.run, barrier))
 
-    def load(self, tile: Tile, problem: tuple[Any, ...], row: Any, k: Any, group: Group, wanted: Any) -> None:
+    def load(self, tile: Tile, problem: tuple[Any, ...], row: Any, k: Any, group: Group) -> None:
         assert not isinstance(self.route, TmaIn)
-        self.route.load(tile, problem, row, k // self.run, group, wanted)
+        self.route.load(tile, problem, row, k // self.run, group)
 
     def unstaged(self, problem: tuple[Any, ...], row: Any, k: Any) -> Tile:
         assert isinstance(self.route, Gathered)

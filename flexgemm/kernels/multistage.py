@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .. import lang
-from ..lang import Value, loop, sync_block, variable
+from ..lang import Value, loop, sync_block, variable, when
 from ..lang.isa.copies import async_copies
 from ..lang.isa.threads import WARP
 from .group import Group
@@ -26,7 +26,8 @@ def multistage(recipe: Recipe, order: TileOrder, a: Factor, b: Factor, d: Output
     core = stages.core(warp, d.hopper)
 
     def fetch(slot: Any, work: Work, k: Value) -> None:
-        stages.load(slot, work, k, block)
+        with when(k < work.k_range[1]):
+            stages.load(slot, work, k, block)
         async_copies.commit()  # even an empty group, so that counting groups counts stages
 
     def pipelined(work: Work) -> Iterator[tuple[Any, Value]]:

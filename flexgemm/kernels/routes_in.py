@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 import attrs
 import numpy as np
 
-from ..lang import Size, Swizzled, Tensor, Tile, TileLayout, Value, arange, block_index, round_up, when
-from ..lang.dtypes import i64, u64
+from ..lang import Size, Swizzled, Tensor, Tile, TileLayout, Value, arange, block_index, round_up
 from ..lang.formula import Formula
 from ..lang.isa.copies import async_copy, tma_load, tma_prefetch, tma_warm
 from .boxes import Boxes, vector_bytes
@@ -102,11 +101,9 @@ class AsyncIn:
         length = tensor.shape[layout.inner - 2] * tensor.dtype.itemsize
         return cls(layout, tensor.generalised(layout.inner), size, length % size == 0) if size >= 4 else None
 
-    def load(self, tile: Tile, problem: tuple[Any, ...], row: Any, k: Any, group: Group, wanted: Any) -> None:
-        """Addresses are sums of terms that are constant, or the same from stage to stage, and one that is not."""
+    def load(self, tile: Tile, problem: tuple[Any, ...], row: Any, k: Any, group: Group) -> None:
         layout, size = self.layout, self.layout.dtype.itemsize
         count, copy = self.vector_bytes // size, async_copy(self.vector_bytes, self.whole)
-        along = (k.astype(i64) * (self.tensor.strides[-1] * size)).view(u64)
         for i, j in group.cover(layout, count):
             (inner, outer), (width, height) = layout.ordered(row + i, k + j), layout.ordered(*self.tensor.shape[-2:])
             if self.whole:
@@ -116,7 +113,7 @@ class AsyncIn:
             places, lines = layout.ordered(i, j)
             first = lines if group.grid(layout, count)[1] % 8 else lines[0]  # lines 8 apart are swizzled alike
             target = tile.shifted(*layout.ordered(0, lines - first)).at(*layout.ordered(places, first))
-            copy(target, self.tensor.nearby_addresses((*problem, row + i, j)) + along, valid, wanted)
+            copy(target, self.tensor.nearby_addresses((*problem, row + i, k + j)), valid)
 
 
 @attrs.frozen
@@ -128,10 +125,9 @@ class Gathered:
     rows: Any
     depth: Any
 
-    def load(self, tile: Tile, problem: tuple[Any, ...], row: Any, k: Any, group: Group, wanted: Any) -> None:
-        with when(wanted):
-            for i, j in group.cover(self.layout, 1, at_once=16):
-                tile[i, j] = self._elements(problem, row, k, i, j)
+    def load(self, tile: Tile, problem: tuple[Any, ...], row: Any, k: Any, group: Group) -> None:
+        for i, j in group.cover(self.layout, 1, at_once=16):
+            tile[i, j] = self._elements(problem, row, k, i, j)
 
     def unstaged(self, problem: tuple[Any, ...], row: Any, k: Any) -> Tile:
         """A tile that is never stored: whoever reads it computes the elements."""

@@ -86,9 +86,9 @@ class Stages:
         return Aimed(sum(aimed.bytes for aimed in each), load)
 
     def load(self, slot: Any, work: Work, k: Any, group: Group) -> None:
-        """For the multistage loop: begin filling a slot, unless the tile's K has ended."""
+        """For the multistage loop: begin filling a slot."""
         for (route, row), tile in zip(self._rows(work), self._tiles(slot), strict=True):
-            route.load(tile, work.operands, row, k, group, k < work.k_range[1])
+            route.load(tile, work.operands, row, k, group)
 
     def _rows(self, work: Work) -> list[tuple[Any, Any]]:
         """Each route, and the first row that it loads."""

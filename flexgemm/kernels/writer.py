@@ -30,14 +30,15 @@ class Output:
 
     epilogue: Formula
     routes: tuple[TmaOut | PredicatedOut, ...]
-    partials: tuple[Partials, ...]
     alarm: Tensor | None  # set if any sum is not finite
-    stash: Stash | None  # if there are rounds
     width: int  # of a patch
-    spare_registers: int  # that the main loop leaves a thread
     swap: bool
     hopper: bool  # `stmatrix` exists
     aligned: bool  # each tile's first column is a multiple of its width
+    littered: bool  # the sums outside the result may be anything
+    partials: tuple[Partials, ...] = ()
+    stash: Stash | None = None  # if there are rounds
+    spare_registers: int = 0  # that the main loop leaves a thread
     staged: Staged | None = None
     merging: Merging | None = None  # if K is shared
 
@@ -92,8 +93,10 @@ class Writer:
     ) -> None:
         output = self.output
         if output.alarm is not None:
-            rows, columns = (work.origin[at] + x < work.extents[at] for at, x in enumerate(placement.coordinates()))
-            sizes: Any = np.where(rows & columns, stack([abs(x) for x in sums if x.dtype == sums[0].dtype]), 0)
+            sizes: Any = stack([abs(x) for x in sums if x.dtype == sums[0].dtype])
+            if output.littered:
+                rows, columns = (work.origin[at] + x < work.extents[at] for at, x in enumerate(placement.coordinates()))
+                sizes = np.where(rows & columns, sizes, 0)
             largest = along(0)(np.maximum, sizes.reshape(-1))[0]
             with when(~np.isfinite(largest)):
                 output.alarm[0, 0] = True

@@ -39,7 +39,7 @@ class _Call:
 
 
 @functools.lru_cache(maxsize=512)
-def _trace(call: _Call) -> ir.Kernel:
+def trace(call: _Call) -> ir.Kernel:
     """Run the function with a kernel parameter in place of each argument."""
     kernel = ir.Kernel(call.function.__name__)
 
@@ -66,4 +66,4 @@ class Launch:
 def launch(function: Callable[..., None], blocks: int, *trees: Any) -> Launch:
     """Describe a launch of `function(*trees)` on `blocks` blocks, tracing it unless only its arguments are new."""
     static, arguments = split(trees)
-    return Launch(_trace(_Call(function, static, trees)), blocks, arguments)
+    return Launch(trace(_Call(function, static, trees)), blocks, arguments)

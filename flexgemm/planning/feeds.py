@@ -16,7 +16,7 @@ from ..kernels.stages import Factor
 from ..lang import Size, Tensor, TileLayout
 from .panels import Window, packed_bytes
 from .problem import Matrix, Problem
-from .routing import coarse_layouts, direct_route, inlined, tile_layouts
+from .routing import coarse_layouts, cuts_boxes, direct_route, inlined, tile_layouts
 
 
 @attrs.frozen(eq=False)
@@ -58,9 +58,9 @@ class Feed:
         options = {"rounding": rounding and not self.is_coarse, "shared": not self.is_coarse}
         pairs = zip(views, self.layouts, strict=True)
         routes = [direct_route(view, layout, self.schedule, self.side, **options) for view, layout in pairs]
-        # The producer has too few registers to cut many planes' boxes, and a group's tiles end anywhere.
-        uncut = len(routes) > 2 or (self.problem.groups and self.side == self.schedule.swap)
-        return [attrs.evolve(x, rows=None, ends=()) if uncut and isinstance(x, TmaIn) else x for x in routes]
+        if cuts_boxes(self.problem, self.schedule, self.side):
+            return routes
+        return [attrs.evolve(x, rows=None, ends=()) if isinstance(x, TmaIn) else x for x in routes]
 
     @functools.cached_property
     def direct(self) -> list[Any]:

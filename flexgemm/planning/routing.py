@@ -77,6 +77,12 @@ def direct_route(
     )
 
 
+def cuts_boxes(problem: Problem, schedule: Schedule, side: int) -> bool:
+    """See `TmaIn`. The producer has too few registers to do it for many planes, and a group's tiles end anywhere."""
+    few = len(problem.sides(schedule.swap)[side].views) <= 2
+    return schedule.loop == "specialised" and few and not (problem.groups and side == schedule.swap)
+
+
 def has_whole_rows(result: Matrix) -> bool:
     """Whether they are made of aligned 16-byte vectors."""
     (view,), length = result.views, result.shape[result.inner - 2]
@@ -114,8 +120,16 @@ def output(problem: Problem, schedule: Schedule, target: Target) -> Output:
     width = math.gcd(schedule.tile[1] // schedule.warps[1], wanted)
     ragged = problem.groups is not None
     routes = tuple(_route_out(result, (STRIP, width), schedule, ragged) for result in problem.results)
-    aligned = not (ragged and schedule.swap)
-    return Output(problem.epilogue, routes, (), problem.alarm, None, width, 0, schedule.swap, target.has_tma, aligned)
+    return Output(
+        problem.epilogue,
+        routes,
+        problem.alarm,
+        width,
+        swap=schedule.swap,
+        hopper=target.has_tma,
+        aligned=not (ragged and schedule.swap),
+        littered=ragged or any(cuts_boxes(problem, schedule, side) for side in (0, 1)),
+    )
 
 
 def staged(problem: Problem, schedule: Schedule, width: int) -> Staged | None:

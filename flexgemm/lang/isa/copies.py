@@ -54,24 +54,24 @@ tma_stores = Queue("tma_store", "cp.async.bulk.commit_group;", "cp.async.bulk.wa
 
 @functools.cache
 def async_copy(size: int, whole: bool = False) -> Issuer:
-    """Where `wanted`, copy 4, 8 or 16 bytes to shared memory. Only the first `valid` are read; the rest become zero.
+    """Copy 4, 8 or 16 bytes to shared memory. Only the first `valid` are read; the rest become zero.
 
     If `whole`, `valid` is true for all of them or false for none, which takes fewer instructions.
     """
-    ptx = f"@$wanted cp.async.{'cg' if size == 16 else 'ca'}.shared.global [$target], [$source], {size}, "
+    ptx = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [$target], [$source], {size}, "
     ptx = f"{{ .reg .pred none; not.pred none, $valid; {ptx}none; }}" if whole else f"{ptx}$valid;"
-    ports: dict[str, Any] = {"target": i32, "source": u64, "valid": boolean if whole else i32, "wanted": boolean}
+    ports: dict[str, Any] = {"target": i32, "source": u64, "valid": boolean if whole else i32}
 
     @instruction(ptx, ports, name=f"async_copy_{size}{'_whole' * whole}")
-    def meaning(threads: Threads, target: np.ndarray, source: np.ndarray, valid: np.ndarray, wanted: Any) -> None:
-        valid = valid * wanted * (size if whole else 1)
+    def meaning(threads: Threads, target: np.ndarray, source: np.ndarray, valid: np.ndarray) -> None:
+        valid = valid * (size if whole else 1)
         if (source[valid > 0] % size).any() or (valid < 0).any() or (valid > size).any():
             raise threads.fail(f"cp.async needs a source aligned to {size} bytes, and 0 to {size} valid bytes")
         data = threads.load("global", source, u8, size, valid == size)
         for byte in range(valid[valid < size].max(initial=0)):
             partial = (byte < valid) & (valid < size)
             data[..., byte] |= threads.load("global", source + np.uint64(byte), u8, 1, partial)[..., 0]
-        threads.store("shared", target, data, wanted, queue="copy")
+        threads.store("shared", target, data, queue="copy")
 
     return meaning
 
