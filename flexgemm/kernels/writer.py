@@ -93,10 +93,9 @@ class Writer:
     ) -> None:
         output = self.output
         if output.alarm is not None:
+            inside = _inside(work, placement) if output.littered else None
             sizes: Any = stack([abs(x) for x in sums if x.dtype == sums[0].dtype])
-            if output.littered:
-                rows, columns = (work.origin[at] + x < work.extents[at] for at, x in enumerate(placement.coordinates()))
-                sizes = np.where(rows & columns, sizes, 0)
+            sizes = sizes if inside is None else np.where(inside, sizes, 0)
             largest = along(0)(np.maximum, sizes.reshape(-1))[0]
             with when(~np.isfinite(largest)):
                 output.alarm[0, 0] = True
@@ -160,3 +159,8 @@ class Writer:
         """Shared memory must outlive the stores that read it."""
         if self.output.asynchronous:
             tma_stores.wait()
+
+
+def _inside(work: Work, placement: Placement) -> Any:
+    rows, columns = (work.origin[at] + x < work.extents[at] for at, x in enumerate(placement.coordinates()))
+    return rows & columns
