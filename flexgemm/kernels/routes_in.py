@@ -29,7 +29,7 @@ class Aimed(NamedTuple):
 class TmaIn:
     """One thread has the copy engine do it. Each of the blocks that share the tile loads a slice, for all of them.
 
-    The engine takes three times as long to fill a line with zeros as to load it. So the box that holds a tile's last
+    The engine takes over twice as long to fill a line with zeros as to load it. So the box that holds a tile's last
     rows is cut to fit, and those beyond it are left out.
     """
 
