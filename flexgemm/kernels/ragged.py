@@ -17,7 +17,7 @@ LISTERS = 128  # in a block
 
 @attrs.frozen
 class Listing:
-    """An entry for each span of rows: its group, its first row and that group's end. Those left over are zeros."""
+    """An entry for each span of rows: its group, its first row, and that group's end and size. The rest are zeros."""
 
     entries: Tensor
     span: int  # the rows that a cluster takes at a time

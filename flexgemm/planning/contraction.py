@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import attrs
@@ -67,6 +68,10 @@ class Modes:
 @attrs.frozen
 class Contraction(Form):
     subscripts: Subscripts
+
+    def tracing(self, a: Symbol, b: Symbol) -> AbstractContextManager[None]:
+        self.subscripts.resolved([a.shape, b.shape])
+        return nullcontext()
 
     def accumulator(self, a: Symbol, b: Symbol, dtype: DType, number: int) -> Symbol:
         (*_, result), sizes = self.subscripts.resolved([a.shape, b.shape])

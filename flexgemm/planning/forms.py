@@ -33,7 +33,7 @@ class Form:
 
     def tracing(self, a: Symbol, b: Symbol) -> AbstractContextManager[None]:
         """Refuses shapes that do not fit. The user's functions are then called within it."""
-        self.accumulator(a, b, a.dtype, 0)
+        product_sizes(a.shape, b.shape)
         return nullcontext()
 
     def finished(self, values: Sequence[Symbol]) -> list[Symbol]:

@@ -42,7 +42,8 @@ from .scheduling.choosing import choose
 from .scheduling.store import Findings
 
 MAX_COUNT = 2**30  # of the tiles, vectors or terms that one kernel counts through
-RESIDENT, LONE_WARPS = 2, 64  # blocks for an SM, where the multistage loop is made persistent; and if each is one warp
+RESIDENT = 2  # blocks on an SM, where the multistage loop is made persistent
+RESIDENT_WARPS = 64  # the same, if each is one warp
 _ROUTE_NAMES = {
     TmaIn: "TMA",
     AsyncIn: "cp.async",
@@ -170,7 +171,7 @@ class _Lowering:
         """The blocks, or the clusters, of a persistent kernel."""
         if schedule.loop == "specialised":
             return self.target.clusters[schedule.cluster_blocks - 1]
-        return (RESIDENT if schedule.team_warps > 1 else LONE_WARPS) * self.target.sms
+        return (RESIDENT if schedule.team_warps > 1 else RESIDENT_WARPS) * self.target.sms
 
     def _cuts(self, problem: Problem, schedule: Schedule, tiles: int) -> Cuts:
         steps = ceil_div(problem.k, schedule.tile[2])

@@ -100,9 +100,8 @@ def _single(spec: Spec, factors: Factors, capability: int) -> Operator:
     )
     if not _splits(spec.schedule, pays):
         return _multiply_add(factors)
-    duals = any(
-        dtypes.is_dual(x.dtype) for x in (factors.a, factors.b)
-    )  # a tangent needs its own scale, as a group does
+    # Rows' scales will not do for a tangent, which has its own, nor for groups along K.
+    duals = any(dtypes.is_dual(x.dtype) for x in (factors.a, factors.b))
     scaled = spec.precision == "high" and not (duals or factors.matrices.grain) and (scaling_pays or not pays)
     return (ScaledSplit if scaled else Split)(compensated=_has_few_results(factors) and k > LONG_SPLIT)
 

@@ -69,9 +69,8 @@ class Spec:
     out_dtype: Any = attrs.field(default=None, converter=_out_dtype)
     schedule: Schedule = attrs.field(default=None, converter=_schedule)
     workspace: int | None = attrs.field(default=None, converter=_workspace)
-    form: Form = attrs.field(
-        default=Form(), validator=attrs.validators.instance_of(Form), repr=False
-    )  # the entry point's
+    # Entry points set this one.
+    form: Form = attrs.field(default=Form(), validator=attrs.validators.instance_of(Form), repr=False)
 
     def stored_type(self, natural: DType, out: DType | None = None) -> DType:
         """The type that the product itself is stored as, if there is no epilogue; otherwise its natural one."""

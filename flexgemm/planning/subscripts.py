@@ -24,13 +24,12 @@ class Subscripts:
         counts = collections.Counter("".join(terms))
         unnamed = "".join(sorted(counts.keys() - set("".join(self.operands))))
         if self.result is None:
-            return [
-                *terms,
-                unnamed + "".join(sorted(x for x in counts if counts[x] == 1 and x not in unnamed)),
-            ], _sizes(terms, shapes)
-        if unnamed and "..." not in self.result:
+            result = unnamed + "".join(sorted(x for x in counts if counts[x] == 1 and x not in unnamed))
+        elif unnamed and "..." not in self.result:
             raise ValueError("the operands have axes in '...', so the output's subscripts must have '...' too")
-        return [*terms, self.result.replace("...", unnamed)], _sizes(terms, shapes)
+        else:
+            result = self.result.replace("...", unnamed)
+        return [*terms, result], _sizes(terms, shapes)
 
 
 @memoised

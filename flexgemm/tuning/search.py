@@ -25,6 +25,7 @@ from ..planning.scheduling.choosing import predicted, ranked
 from ..planning.scheduling.derivations import refusal, rewritten
 from ..planning.scheduling.roofline import roofline
 from ..planning.scheduling.rules import Rule
+from ..planning.scheduling.space import CLUSTERS
 from .scratch import Scratch
 
 PROPOSED, ALIKE, HOPELESS = 24, 2, 1.35  # how many the model proposes; with one tile; and how much slower than its best
@@ -50,7 +51,7 @@ def variations(schedule: Schedule) -> list[Rule]:
         *(rules.Block(rows, max(rules.UNIT, columns + x)) for x in (-rules.UNIT, rules.UNIT)),
         *(rules.Pipeline(x) for x in (stages + 1, stages + 4, max(2, stages // 2), max(2, stages - 1))),
         *(rules.Reorder(*x) for x in ((2 * band, False), (max(1, band // 2), False), (band, True))),
-        *(rules.Cluster(*x) for x in ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4), (4, 2), (2, 4))),
+        *(rules.Cluster(*x) for x in ((1, 1), *CLUSTERS, (4, 2), (2, 4))),
         *(rules.SplitK(max(1, x)) for x in (1, split - 1, split + 1, 2 * split // 3, 3 * split // 2)),
         *(rules.StreamK(x) for x in (1, 2)),
         rules.Swap(),

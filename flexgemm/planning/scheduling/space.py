@@ -21,7 +21,7 @@ from .rules import MAX_TILE, UNIT
 ROW_BYTES = {"wgmma": 128, "mma": 64, "dmma": 128, "scalar": 128}  # along K, in a stage
 DEEP_ROWS = 192  # a tile's rows and columns, up to which four stages of twice that depth fit
 MAX_STAGES = {"specialised": 8, "multistage": 3}
-LONE_WARPS = [((m, n), (1, 1), False) for m in (UNIT, 2 * UNIT) for n in (UNIT, 2 * UNIT)]
+ONE_WARP_BLOCKINGS = [((m, n), (1, 1), False) for m in (UNIT, 2 * UNIT) for n in (UNIT, 2 * UNIT)]
 CLUSTERS = (2, 1), (1, 2), (2, 2), (4, 1), (1, 4)
 BAND_ELEMENTS = 2048  # about the side of the square that one wave of large tiles covers
 
@@ -108,7 +108,7 @@ def _rows(traits: Traits, wanted: Schedule) -> Iterator[tuple[Any, ...]]:
                 for cluster, swap, pack in itertools.product(clusters, either("swap", False, True), packs)
                 for inline in either("inline", False, *[True] * (traits.sources[swap] and core in ("wgmma", "mma")))
             ]
-            for sides, grid, turns in (*blockings(core), *LONE_WARPS * (traits.tiny and not specialised)):
+            for sides, grid, turns in (*blockings(core), *ONE_WARP_BLOCKINGS * (traits.tiny and not specialised)):
                 for tile in either("tile", *((*sides, depth) for depth in _depths(core, loop, *sides, traits))):
                     warps = wanted.warps or tuple(
                         math.gcd(x, size // UNIT) for x, size in zip(grid, tile, strict=False)
