@@ -9,6 +9,7 @@ from tabulate import tabulate
 
 from .benchmarks.case import OURS, Case, fastest_peer
 from .benchmarks.cases import FAMILIES, cases
+from .benchmarks.contractions import tccg
 from .benchmarks.measure import empty_store, has_gpu, measure
 
 Result = tuple[Case, dict[str, float]]
@@ -70,14 +71,19 @@ def main() -> None:
     parser.add_argument("--every", action="store_true", help="a row for each type and transpose")
     parser.add_argument("--tuned", action="store_true", help="then tune each case, and time it again")
     parser.add_argument("--plot", metavar="FILE", help="draw the last family")
+    parser.add_argument(
+        "--tccg", metavar="FILE", help="time the TCCG contractions in this JSON file, instead of all families"
+    )
     options = parser.parse_args()
     if unknown := set(options.families) - set(FAMILIES):
         parser.error(f"there is no family {unknown.pop()!r}; choose from {', '.join(FAMILIES)}")
     if not has_gpu():
         parser.exit(1, "the benchmarks need an NVIDIA GPU, and a PyTorch that can use it\n")
-    for family in options.families or FAMILIES:
+    families = {x: cases([x], options.seed) for x in options.families or ([] if options.tccg else FAMILIES)}
+    families |= {f"tccg, {x}": tccg(options.tccg, x) for x in ("f16", "f64") if options.tccg}
+    for family, listed in families.items():
         with empty_store():
-            results = [(case, measure(case)) for case in cases([family], options.seed)]
+            results = [(case, measure(case)) for case in listed]
             print(table(family, results, every=options.every), end="\n\n", flush=True)
             if options.tuned:
                 seconds: list[float] = []

@@ -6,12 +6,14 @@ from . import rules as rules
 from . import testing as testing
 from . import transforms as transforms
 from .api import gemm as gemm
+from .api import grouped_matmul as grouped_matmul
 from .api import matmul as matmul
 from .api import ragged_matmul as ragged_matmul
 from .component import Array as Array
 from .component import Scalar as Scalar
 from .contracting import einsum as einsum
 from .epilogues import Epilogue as Epilogue
+from .group_plan import GroupPlan as GroupPlan
 from .kernels.schedule import Schedule as Schedule
 from .lang import TraceError as TraceError
 from .lang.symbol import indices as indices

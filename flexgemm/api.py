@@ -7,6 +7,8 @@ import numpy as np
 
 from .calling.arguments import Arguments
 from .calling.dispatch import call
+from .calling.groups.dispatch import call_group
+from .calling.groups.group import Group
 from .calling.keys import scalar_type
 from .epilogues import Linear
 from .interop import framework_of
@@ -48,6 +50,23 @@ def gemm(
         text = re.sub(r"operands\[(\d+)\]", lambda at: f"operands[{int(at[1]) - 1}]" if int(at[1]) else "c", str(error))
         error.args = (re.sub(r"\bout (?=has|is|requires)", "c ", text) if out is None else text,)
         raise
+
+
+def grouped_matmul(
+    lefts: Any,
+    rights: Any,
+    *operands: Any,
+    out: Any = None,
+    stream: Any = None,
+    batching: str | None = None,
+    **fields: Any,
+) -> list[Any]:
+    """A list with the product of each of `lefts` and its item of `rights`, of any sizes, as a rule from one launch.
+
+    An operand is a list too, or is the same for all, and `out` is a list. `batching` forces how tiles are dealt to
+    blocks: "none", "threshold", "binary" or "persistent". The rest is as in `matmul`.
+    """
+    return call_group(Group.of(lefts, rights, operands, out, fields, batching), stream)
 
 
 def ragged_matmul(

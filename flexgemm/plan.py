@@ -29,6 +29,10 @@ class Resources:
     blocks: int
     serialised: bool  # the assembler could not overlap its wgmmas
 
+    def __str__(self) -> str:
+        memory = f"{self.shared_bytes:,} bytes of shared memory, {self.spilled_bytes} bytes spilled"
+        return f"{self.blocks} blocks of {self.threads} threads, {self.registers} registers, {memory}"
+
 
 @attrs.frozen(eq=False, slots=False)
 class PlannedKernel:
@@ -123,12 +127,7 @@ class Plan:
             ("workspace", f"{self.workspace_bytes:,} bytes"),
             *(line for one in self._passes for line in _explained(one, target)),
         ]
-        for kernel in self.kernels:
-            used = kernel.resources
-            memory = f"{used.shared_bytes:,} bytes of shared memory, {used.spilled_bytes} bytes spilled"
-            lines.append(
-                (kernel.name, f"{used.blocks} blocks of {used.threads} threads, {used.registers} registers, {memory}")
-            )
+        lines += [(kernel.name, str(kernel.resources)) for kernel in self.kernels]
         return "\n".join(f"{key:<13}{value}" for key, value in lines)
 
 

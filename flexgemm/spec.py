@@ -11,6 +11,10 @@ from .backends import TARGETS, device_for_host_arrays
 from .backends.emulator import EMULATOR
 from .calling.arguments import Arguments
 from .calling.dispatch import call
+from .calling.groups.dispatch import call_group
+from .calling.groups.group import Group
+from .group_plan import GroupPlan
+from .layouts import Layout
 from .plan import Plan, Tuned
 from .planning.scheduling.derivations import refusal, rewritten
 from .planning.scheduling.rules import Rule
@@ -40,27 +44,46 @@ class Gemm(Spec):
         return {name: x for name, x in fields.items() if type(x) is not type(_DEFAULTS[name]) or x != _DEFAULTS[name]}
 
     def __call__(self, a: Any, b: Any, *operands: Any, out: Any = None, stream: Any = None) -> Any:
-        """Run the product. See `fg.matmul`."""
+        """Run the product. See `fg.matmul` or, for lists of matrices, `fg.grouped_matmul`."""
+        if type(a) is list and _is_group(a):
+            return call_group(Group.of(a, b, operands, out, self._fields, None), stream)
         return call(a, b, operands, self._fields, out, stream)
 
     def reference(self, a: Any, b: Any, *operands: Any) -> Any:
         """The same result in plain NumPy, on the host. Floats are computed in float64, and are not rounded."""
+        if _is_group(a):
+            group = Group.of(a, b, operands, None, self._fields, None)
+            return [reference(Arguments.of(*group.product(at))) for at in range(len(group))]
         return reference(Arguments.of(a, b, operands, self._fields, None))
 
     def plan(
-        self, a: Any, b: Any, *operands: Any, out: Any = None, arch: str | None = None, rules: Iterable[Rule] = ()
-    ) -> Plan:
+        self,
+        a: Any,
+        b: Any,
+        *operands: Any,
+        out: Any = None,
+        arch: str | None = None,
+        rules: Iterable[Rule] = (),
+        batching: str | None = None,
+    ) -> Any:
         """What a call with these arguments would launch: on their device, or on `arch`, such as "sm_80" or "L4".
 
-        `rules` rewrite its schedule, one after another. Each step must be legal.
+        `rules` rewrite its schedule, one after another. Each step must be legal. For lists of matrices it is an
+        `fg.GroupPlan`, which takes `batching` instead; otherwise an `fg.Plan`.
         """
         if arch is not None and arch not in TARGETS:
             raise ValueError(f"arch is {arch!r}; it must be one of {', '.join(TARGETS)}")
-        arguments = Arguments.of(a, b, operands, self._fields, out).checked().resolved()
+        group = Group.of(a, b, operands, out, self._fields, batching) if _is_group(a) else None
+        if _checked(rules := list(rules) if isinstance(rules, Iterable) else rules) if group else batching:
+            raise TypeError("rules are for one product, and batching is for lists of them")
+        arguments = (group.arguments if group else Arguments.of(a, b, operands, self._fields, out)).checked().resolved()
         if (device := arguments.home().device) is None:
             device = EMULATOR if arch else device_for_host_arrays()
             arguments = arguments.outlined(device)
-        _, lowered = arguments.planned(TARGETS[arch] if arch else device.target)
+        target = TARGETS[arch] if arch else device.target
+        if group:
+            return GroupPlan(group, group.replaced(arguments), target)
+        _, lowered = arguments.planned(target)
         pinned = attrs.evolve(self, schedule=lowered.passes[0].schedule) if len(lowered.passes) == 1 else self
         plan = Plan(pinned, lowered)
         for rule in _checked(rules):
@@ -89,6 +112,11 @@ class Gemm(Spec):
             task = bar.add_task("Tuning", total=1)
             trials = tune(arguments, budget, _checked(rules), lambda share: bar.update(task, completed=share))
         return Tuned(self.plan(a, b, *operands, out=out), trials)
+
+
+def _is_group(a: Any) -> bool:
+    """Any other list is one array, as it is to NumPy."""
+    return isinstance(a, list) and any(isinstance(x, Layout) or len(getattr(x, "shape", ())) > 1 for x in a)
 
 
 def _checked(rules: Iterable[Rule]) -> list[Rule]:

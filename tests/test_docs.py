@@ -2,6 +2,7 @@
 
 import pathlib
 import re
+import runpy
 import sys
 import types
 
@@ -20,3 +21,9 @@ def test_examples_run(page, monkeypatch):
     monkeypatch.setitem(sys.modules, "example", module := types.ModuleType("example"))
     assert "assert" in "".join(PAGES[page])
     exec(compile("\n".join(PAGES[page]), page, "exec"), vars(module))
+
+
+def test_the_inception_module_matches_pytorch(capsys):
+    pytest.importorskip("torch")
+    runpy.run_path(str(ROOT / "docs/examples/inception.py"), run_name="__main__")
+    assert "as in PyTorch" in capsys.readouterr().out

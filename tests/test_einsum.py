@@ -7,6 +7,7 @@ import pytest
 
 import flexgemm as fg
 from flexgemm.layouts import Diagonal, Dual, Triangular
+from flexgemm.planning import modes
 from flexgemm.planning.contraction import Contraction
 from flexgemm.planning.subscripts import parsed
 
@@ -77,7 +78,7 @@ def test_modes_that_lie_together_are_loaded_directly(subscripts, rng):
     a, b = operands(rng, subscripts)
     plan = spec_for(subscripts).plan(a, b, arch="H100")
     assert len(plan.kernels) == 1 and plan.workspace_bytes == 0
-    assert all(x.views[0] is not None for x in (plan.problem.a, plan.problem.b, *plan.problem.results))
+    assert all(x.is_copyable for x in (plan.problem.a, plan.problem.b, *plan.problem.results))
     assert_same(fg.einsum(subscripts, a, b), np.einsum(subscripts, precise(a), b))
 
 
@@ -113,7 +114,9 @@ def test_a_witness_counts_through_the_first_operands_axes(n):
 
 
 def test_new_sizes_compile_nothing():
-    spec = spec_for("abcd,dbi->cia", schedule=fg.Schedule(core="mma", tile=(64, 64, 32), swap=False, pack=False))
+    spec = spec_for(
+        "abcd,dbi->cia", schedule=fg.Schedule(core="mma", tile=(64, 64, 32), stages=2, swap=False, pack=False)
+    )
     shapes = [((3, 5, 7, 9), (9, 5, 11)), ((5, 5, 3, 3), (3, 5, 5))]
     first, second = (spec.plan(*(np.empty(x, "f2") for x in pair)).source for pair in shapes)
     assert first == second
@@ -183,3 +186,38 @@ def test_transforms_layouts_and_operators(rng):
 def test_bad_calls(subscripts, shapes, options, message):
     with pytest.raises(ValueError, match=message):
         fg.einsum(subscripts, *(np.ones(shape, "f2") for shape in shapes), **options)
+
+
+WIDE = {"a": 24, "b": 16, "c": 8, "d": 40, "e": 3, "f": 8}
+
+
+@pytest.mark.parametrize(
+    ("subscripts", "fields", "routes"),
+    [
+        ("dcaf,fb->cbda", {"loop": "multistage"}, ("cp.async", "predicated")),
+        ("cfda,bf->dbca", {"loop": "multistage", "pack": False}, ("cp.async", "predicated")),
+        ("acf,bdf->dcba", {"pack": True}, ("", "predicated")),
+        ("cad,dcb->ba", {"pack": True}, ("", "")),
+        ("dac,bcd->ab", {"pack": True}, ("packed", "")),
+        ("afed,bf->dbea", {"pack": True}, ("packed", "")),
+    ],
+)
+@pytest.mark.parametrize("dtype", ["f2", "f8", "i1"])
+def test_permuted_modes_move_as_vectors(subscripts, fields, routes, dtype, rng):
+    a, b = (small(rng, [WIDE[x] for x in term], dtype) for term in subscripts.partition("->")[0].split(","))
+    spec, expected = spec_for(subscripts, schedule=fg.Schedule(**fields)), np.einsum(subscripts, precise(a), b)
+    out = Placed(np.full(expected.shape, 77, "i4" if dtype == "i1" else dtype))
+    spec(Placed(a).array, Placed(b).array, out=out.array)
+    assert_same(out.values(), expected)
+    plan = spec.plan(a, b, arch="H100")
+    assert dtype != "f2" or (all(x in plan.explain() for x in routes) and plan.problem.results[0].is_copyable)
+
+
+@pytest.mark.parametrize("subscripts", ["adb,cd->cba", "abd,adc->cba"])
+def test_a_result_that_runs_against_its_operand_is_stored_and_then_transposed(subscripts, rng, monkeypatch):
+    monkeypatch.setattr(modes, "STAGED_FROM", 0)
+    a, b = (small(rng, [WIDE[x] for x in term], "f2") for term in subscripts.partition("->")[0].split(","))
+    out, spec = np.ones((8, 16, 24), "f2"), spec_for(subscripts, epilogue=np.add)
+    assert spec.plan(a, b, out, out=out).kernels[-1].name == "pack"
+    assert_same(spec(a, b, out, out=out), np.einsum(subscripts, precise(a), b) + 1)
+    assert spec_for(subscripts, workspace=0).plan(a, b).workspace_bytes == 0

@@ -15,6 +15,7 @@ from flexgemm.backends.cuda import compiler, printer
 from flexgemm.backends.emulator import EMULATOR
 from flexgemm.backends.emulator.program import lay_out
 from flexgemm.lang import Tile, TileLayout, arange, dtypes, ir, isa, when
+from flexgemm.lang.arguments import Table
 from flexgemm.lang.isa import barriers, convert, copies, dpx, matrix, memory, threads, wgmma
 from flexgemm.lang.isa.approximate import approximate_divide, flushing_exp2, flushing_reciprocal
 
@@ -160,6 +161,18 @@ def atomics(space):
     x = np.int32(RNG.integers(-50, 50, 64)) | 4
     folds = [x.sum(), x.min(), x.max(), np.bitwise_and.reduce(x), np.bitwise_or.reduce(x)]
     exercise(atomic_updates, 1, [x], np.int32([*folds, 5, 6, 1]), space)
+
+
+def parameters():
+    def table_words(x, table, out):
+        t = lang.thread_index()
+        for row, word in enumerate((dtypes.u32, dtypes.u64)):
+            out[row, t] = memory.load_parameter(word)(table + x[t])
+
+    data, offsets = words(64), 8 * RNG.permutation(32).astype("u8")
+    table = Table(data.view("u1"), np.empty(0, int), [], [])
+    expected = np.array([data[offsets // 4], data.view("u8")[offsets // 8]])
+    exercise(table_words, 1, [offsets, lambda pointer: table], expected)
 
 
 def async_copies(size):
@@ -388,6 +401,7 @@ def warpgroup_product(dtype, n, k, a_inner, b_inner, sign=1, in_registers=False)
 for dtype in (np.dtype("f2"), bf16, e4m3, e5m2):
     conversions(dtype)
 approximations()
+parameters()
 dynamic_programming()
 tf32_rounding()
 for size in (1, 2, 4, 8, 16):

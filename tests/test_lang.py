@@ -1,5 +1,6 @@
 """The kernel language: it means what NumPy means, on the emulator and through the printer."""
 
+import attrs
 import numpy as np
 import pytest
 import scipy.special
@@ -7,6 +8,7 @@ import scipy.special
 from flexgemm import lang
 from flexgemm.backends.cuda import compiler, printer
 from flexgemm.lang import dtypes, functions, loop, loop_while, otherwise, variable, when
+from flexgemm.lang.digits import Divisor
 
 from .support import bf16, describe, e4m3, e5m2, run
 
@@ -166,3 +168,15 @@ def test_names_and_comments_stay_text():
     source = printer.source(describe(kernel, 1, np.zeros(4, "i4")).kernel)
     assert "\n#error" not in source and "#include" not in source
     assert compiler.cubin(source, "sm_80").registers > 0
+
+
+@pytest.mark.parametrize("divisor", [1, 2, 3, 7, 24, 641, 2**16 + 1, 2**30 - 1, 2**30 + 1, 2**31 - 1])
+def test_a_divisor_is_exact_up_to_the_largest_index(divisor, rng):
+    def quotients(x):
+        lang.configure(threads=128)
+        magic = Divisor(*(lang.as_value(int(y), "i4") for y in attrs.astuple(Divisor.of(divisor))))
+        x[lang.thread_index()] = magic.quotient(x[lang.thread_index()])
+
+    multiples = rng.integers(1, (2**31 - 1) // divisor + 1, 63) * divisor
+    x = np.uint32([0, 2**31 - 1, *multiples, *multiples - 1])
+    np.testing.assert_array_equal(run(quotients, 1, x)[0], x // divisor)

@@ -170,10 +170,26 @@ def test_blocks_of_one_matrix_update_each_other(rng):
     assert_same(whole.values(), x)
 
 
-@pytest.mark.parametrize(("dtype", "sizes"), [("f2", (4, 4, 4)), ("f4", (7, 20, 3)), ("f8", (24, 9, 30))])
-def test_a_warp_takes_each_of_many_tiny_matrices(dtype, sizes, rng):
+@pytest.mark.parametrize(
+    ("dtype", "sizes", "tile"),
+    [
+        ("f2", (8, 8, 8), (16, 16, 16)),
+        ("f2", (41, 7, 33), (48, 16, 48)),
+        ("f4", (7, 20, 3), (16, 32, 16)),
+        ("i1", (24, 9, 30), (32, 16, 32)),
+    ],
+)
+def test_a_batch_of_small_matrices_has_tiles_of_their_size(dtype, sizes, tile, rng):
     m, n, k = sizes
-    a, b = small(rng, (3, 90, m, k), dtype), small(rng, (90, k, n), dtype)
-    schedule = fg.Gemm().plan(np.broadcast_to(a, (99, *a.shape)), b, arch="A100").schedule
-    assert schedule.warps == (1, 1)
-    checked_product(a, b, schedule=schedule)
+    a, b = small(rng, (2, 9, m, k), dtype), small(rng, (9, k, n), dtype)
+    plan = fg.Gemm().plan(np.broadcast_to(a, (99, *a.shape)), b, arch="A100")
+    assert plan.schedule.tile == tile and plan.workspace_bytes == 0
+    checked_product(a, b, dtype="i4" if dtype == "i1" else dtype, schedule=plan.schedule)
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f8", "i1", "c8", "?"])
+def test_a_batch_of_tiny_matrices_takes_a_thread_for_each_element(dtype, rng):
+    a, b, bias = small(rng, (150, 2, 3, 5), dtype), small(rng, (2, 5, 4), dtype), small(rng, 4, "f4")
+    for spec, operands in ((fg.Gemm(), ()), (fg.Gemm(epilogue=lambda acc, x: (acc + x).sum(-1)), (bias,))):
+        assert_same(spec(a, b, *operands), spec.reference(a, b, *operands))
+        assert {kernel.name for kernel in spec.plan(a, b, *operands).kernels} == {"fold"}

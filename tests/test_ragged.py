@@ -37,6 +37,7 @@ SCHEDULES = [
     {"core": "scalar", "pack": False},
     hopper(tile=(64, 64, 64), cluster=(2, 1), swap=False),
     hopper(tile=(64, 32, 64), cluster=(2, 2), swap=True),
+    hopper(tile=(128, 64, 16), warps=(8, 1), stages=2, cluster=(1, 2), pingpong=False, swap=False),
     hopper(tile=(64, 32, 64), pingpong=True, swap=False),
 ]
 
@@ -158,7 +159,7 @@ def by_group(x, w, sizes, product=np.matmul):
     return np.stack([product(*pair) for pair in pairs])
 
 
-@pytest.mark.parametrize(("dtype", "fields"), [("f2", {}), ("f4", {"core": "mma"}), ("i1", {"split": 3}), ("f8", {})])
+@pytest.mark.parametrize(("dtype", "fields"), [("f2", {}), ("f4", {"core": "mma"}), ("i1", {}), (e4m3, {}), ("f8", {})])
 def test_groups_along_k(dtype, fields, rng):
     x, dy, bias = small(rng, (ROWS, 24), dtype).T, small(rng, (ROWS, 40), dtype), small(rng, (len(SIZES), 1, 40), dtype)
     result = fg.ragged_matmul(x, dy, SIZES, bias, epilogue=np.add, schedule=fg.Schedule(**fields))

@@ -7,8 +7,10 @@ from collections.abc import Iterator
 
 from .case import Case
 from .components import pairs, semirings, structured
+from .contractions import contractions
 from .fusion import fused, paper
-from .many import batched, ragged
+from .groups import engines, grouped, inception
+from .many import batched, gradients, ragged
 from .number_types import dgemm, double, fp8, int8, single, weights
 from .products import TRANSPOSES, product
 from .schedules import ampere, decode, deep, derivation, mixed, thin
@@ -60,7 +62,7 @@ def host(draw: random.Random | None) -> Iterator[Case]:
 
 SCHEDULES = mixed, decode, thin, deep, ampere, derivation
 NUMBERS = single, double, dgemm, int8, fp8, weights
-MANY = batched, ragged
+MANY = batched, grouped, engines, inception, ragged, gradients, contractions
 FAMILIES = {
     family.__name__: family
     for family in (squares, llama, odd, *SCHEDULES, fused, paper, structured, pairs, semirings, *NUMBERS, *MANY, host)

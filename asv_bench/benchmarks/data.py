@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +17,9 @@ TYPES = {
 }
 
 
-def product_error(a: Any, b: Any, slack: float = 1, dtype: Any = None) -> Callable[[Any], float]:
+def product_error(
+    a: Any, b: Any, slack: float = 1, dtype: Any = None, product: Any = operator.matmul, k: int = 0
+) -> Callable[[Any], float]:
     """The worst element, against a product in a wider type, in units of one rounding of the result and of its sum.
 
     `dtype` is the result's, if not `a`'s. `slack` widens the sum's part, for a method that is meant to be coarser.
@@ -27,11 +30,11 @@ def product_error(a: Any, b: Any, slack: float = 1, dtype: Any = None) -> Callab
     half = limits.bits == 16
     wide = torch.float32 if half else torch.promote_types(a.dtype, torch.float64)
     slack *= 4 if wide == a.dtype else 1  # there is no wider type, so the product has errors of its own
-    product = functools.cache(lambda: a.to(wide) @ b.to(wide))
+    exact = functools.cache(lambda: product(a.to(wide), b.to(wide)))
 
     def error(result: Any) -> float:
-        unit = limits.eps * (product().abs() + slack * math.sqrt(a.shape[-1]) * (1 if half else 256))
-        return float(((result - product()).abs() / unit).max())
+        unit = limits.eps * (exact().abs() + slack * math.sqrt(k or a.shape[-1]) * (1 if half else 256))
+        return float(((result - exact()).abs() / unit).max())
 
     return error
 

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from .case import OURS, Case, Trial
 from .data import TYPES, product_error
@@ -48,12 +48,49 @@ def _experts(sizes: list[int], n: int, k: int) -> Trial:
     return Trial(contenders, error)
 
 
-def ragged(draw: random.Random | None) -> Iterator[Case]:
+def _gradient(sizes: list[int], n: int, k: int) -> Trial:
+    import torch
+
+    import flexgemm as fg
+
+    x, dy = (torch.randn(sum(sizes), width, device="cuda", dtype=torch.bfloat16) for width in (k, n))
+    counts = torch.tensor(sizes, device="cuda", dtype=torch.int32)
+    ends = counts.cumsum(0, dtype=torch.int32)
+
+    def error(result: torch.Tensor) -> float:
+        groups = zip(x.split(sizes), dy.split(sizes), result, strict=True)
+        return max(product_error(a.T, b)(d) for a, b, d in groups if len(a))
+
+    contenders = {OURS: lambda: fg.ragged_matmul(x.T, dy, counts), "PyTorch": lambda: torch._grouped_mm(x.T, dy, ends)}
+    return Trial(contenders, error)
+
+
+def _layers(
+    family: str, build: Callable[..., Trial], tokens: Sequence[int], draw: random.Random, unit: int = 1
+) -> Iterator[Case]:
     """The load of each expert is in inverse proportion to its rank."""
-    tokens = (draw.randrange(256, 1024), draw.randrange(8192, 32768)) if draw else (512, 16384)
-    draw = draw or random.Random(0)
     for (experts, n, k), rows in itertools.product(((8, 14336, 4096), (32, 4096, 2048), (128, 1536, 2048)), tokens):
-        chosen = draw.choices(draw.sample(range(experts), experts), [1 / (1 + x) for x in range(experts)], k=rows)
-        sizes = [chosen.count(expert) for expert in range(experts)]
-        build, moved = functools.partial(_experts, sizes, n, k), 2 * (rows * (n + k) + sum(map(bool, sizes)) * n * k)
-        yield Case("ragged", f"{experts} experts, {rows} x {n} x {k}", "NT", build, 2 * rows * n * k, moved)
+        chosen = draw.choices(
+            draw.sample(range(experts), experts), [1 / (1 + x) for x in range(experts)], k=rows // unit
+        )
+        sizes = [unit * chosen.count(expert) for expert in range(experts)]
+        moved = 2 * (rows * (n + k) + (sum(map(bool, sizes)) if build is _experts else experts) * n * k)
+        yield Case(
+            family,
+            f"{experts} experts, {rows} x {n} x {k}",
+            "",
+            functools.partial(build, sizes, n, k),
+            2 * rows * n * k,
+            moved,
+        )
+
+
+def ragged(draw: random.Random | None) -> Iterator[Case]:
+    tokens = [draw.randrange(x // 2, 2 * x) if draw else x for x in (512, 4096, 16384)]
+    return _layers("ragged", _experts, tokens, draw or random.Random(0))
+
+
+def gradients(draw: random.Random | None) -> Iterator[Case]:
+    """Of the same layers' weights. The groups' sizes are multiples of 8, as the peer asks."""
+    tokens = [draw.randrange(x // 2, 2 * x, 8) if draw else x for x in (4096, 16384)]
+    return _layers("gradients", _gradient, tokens, draw or random.Random(0), 8)

@@ -117,8 +117,8 @@ def measure(case: Case) -> dict[str, float]:
             raise AssertionError(f"{case.name}: {name}'s result is wrong, by {error:.3g} units")
     if case.clock == "host":
         return race({name: host_timer(call) for name, call in trials[0].contenders.items()})
-    estimate = max(case.operations / 6e14, case.bytes / 3e12, 1e-5)
-    turns = trials * max(1, round(SAMPLE_SECONDS / estimate / len(trials)))
+    estimate = max(case.operations / 6e14, case.bytes / 3e12, 1e-5, 3e-6 * case.calls)
+    turns = trials * max(1 + 3 * (case.calls > 1), round(SAMPLE_SECONDS / estimate / len(trials)))
     timers = {name: device_timer([trial.contenders[name] for trial in turns]) for name in trials[0].contenders}
     times = race(timers, ROUNDS if timers[OURS]() * len(turns) < LONG_SECONDS else ROUNDS // 5)
     if torch.cuda.memory_reserved() > torch.cuda.get_device_properties().total_memory / 2:

@@ -143,6 +143,31 @@ class Ragged(_Family):
         return self.measured()
 
 
+class Gradients(_Family):
+    def setup_cache(self) -> Times:
+        return self.measured()
+
+
+class Grouped(_Family):
+    def setup_cache(self) -> Times:
+        return self.measured()
+
+
+class Engines(_Family):
+    def setup_cache(self) -> Times:
+        return self.measured()
+
+
+class Inception(_Family):
+    def setup_cache(self) -> Times:
+        return self.measured()
+
+
+class Contractions(_Family):
+    def setup_cache(self) -> Times:
+        return self.measured()
+
+
 class Host(_Family):
     def setup_cache(self) -> Times:
         return self.measured()

@@ -26,7 +26,7 @@ from ..planning.spec import Spec
 from .fingerprint import Volatile, fingerprint
 from .keys import READERS, scalar_type
 
-_ROLES = {"a": Role.ARRAY, "b": Role.ARRAY, "operands": Role.OPERAND, "out": Role.ARRAY}
+_ROLES = {"operands": Role.OPERAND, **dict.fromkeys(("a", "b", "lefts", "rights", "out"), Role.ARRAY)}
 
 
 @attrs.frozen
@@ -53,7 +53,10 @@ class Found:
 
 @attrs.frozen
 class Arguments:
-    """a, b and operands, any fields of a spec, and out: by name, in the order of their words."""
+    """a, b and operands, any fields of a spec, and out: by name, in the order of their words.
+
+    For a whole group, lefts and rights stand for a and b, and each argument is a tuple.
+    """
 
     values: dict[str, Any]
 
@@ -68,7 +71,7 @@ class Arguments:
     def parts(self) -> tuple[Any, Any, tuple[Any, ...], dict[str, Any], Any]:
         """What `of` takes."""
         fields = dict(self.values)
-        a, b, operands, out = map(fields.pop, _ROLES)
+        a, b, operands, out = map(fields.pop, ("a", "b", "operands", "out"))
         return a, b, operands, fields, out
 
     def map(self, function: Callable[[Any, Role, str], Any]) -> "Arguments":
@@ -109,9 +112,10 @@ class Arguments:
             framework.check(x, name)
             return x
 
-        for name in "ab":
-            if self.values[name] is None or isinstance(self.values[name], tuple):
-                raise TypeError(f"{name} must be an array or a layout, not {type(self.values[name]).__name__}")
+        lists = {f"{name}[{at}]": x for name in ("lefts", "rights") for at, x in enumerate(self.values.get(name, ()))}
+        for name, x in (lists or {name: self.values[name] for name in "ab"}).items():
+            if x is None or isinstance(x, tuple):
+                raise TypeError(f"{name} must be an array or a layout, not {type(x).__name__}")
         return self.map(check)
 
     def home(self) -> Found:

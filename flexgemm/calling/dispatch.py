@@ -52,12 +52,12 @@ def _cold_call(given: Arguments, stream: Any, key: Any, available: float) -> Any
     with home.on_stream(handle):
         arguments = arguments.resolved()
         prepared = (HostCall if home.device is None else DeviceCall)(arguments, home, available)
-        if key is not None and not _is_unready(key):
+        if key is not None and not is_unready(key):
             if len(_calls) >= MAX_CALLS:
                 forget_calls()
             _calls[key] = prepared
         return prepared.run(arguments.words(), given.values["out"])
 
 
-def _is_unready(key: Any) -> bool:
-    return key is UNREADY or (type(key) is tuple and any(map(_is_unready, key)))
+def is_unready(key: Any) -> bool:
+    return key is UNREADY or (type(key) is tuple and any(map(is_unready, key)))

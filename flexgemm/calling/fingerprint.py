@@ -25,6 +25,7 @@ _LIBRARIES = {
     "_operator",
     "builtins",
     "functools",
+    "itertools",
     "abc",
     "typing",
 }

@@ -37,7 +37,7 @@ class DeviceCall:
         self.hazards = hazards(posed.job, given) if given else []
         self.clashes = [Hazard(*pair) for pair in itertools.combinations(given, 2)]
         self.written = [tensor.pointer.index for tensor in given]
-        self.device, self.note_written = device, _noter(arguments, self.written)
+        self.device, self.note_written = device, noter(arguments, self.written)
         self.assembled = posed.assembled if posed.several or len(new) > 1 else None
         self.launch, workspace_bytes = _loaded(lowered, device), lowered.workspace_bytes
         self.smaller = workspace_bytes // 2
@@ -93,10 +93,9 @@ class HostCall:
 
     def __init__(self, arguments: Arguments, home: Found, available: float) -> None:
         self.device = device_for_host_arrays()
-        anchor = Found(Mirror.outline(np.empty(0), self.device), home.name, MIRRORS)
-        self.inner = DeviceCall(arguments.outlined(self.device), anchor, available)
+        self.inner = DeviceCall(arguments.outlined(self.device), anchor(self.device), available)
         self.on_stream, self.from_numpy = self.inner.on_stream, home.framework.from_numpy
-        self.written, self.note_written = self.inner.written, _noter(arguments, self.inner.written)
+        self.written, self.note_written = self.inner.written, noter(arguments, self.inner.written)
         # A plain `out` is wholly overwritten, and need not be sent. A layout may leave some of its elements alone.
         self.sent = {at: at not in self.written or "." in found.name for at, found in arguments.arrays().items()}
 
@@ -113,7 +112,12 @@ class HostCall:
         return out
 
 
-def _noter(arguments: Arguments, slots: list[int]) -> Callable[[Any], object]:
+def anchor(device: Device) -> Found:
+    """The home of a call whose arrays are mirrored, if it has any."""
+    return Found(Mirror.outline(np.empty(0), device), "a", MIRRORS)
+
+
+def noter(arguments: Arguments, slots: list[int]) -> Callable[[Any], object]:
     """Check the arrays that a call writes to, and give a function that tells those of a like `out` that it has."""
     arrays = arguments.arrays()
     written = {arrays[slot].name: arrays[slot].framework for slot in slots}

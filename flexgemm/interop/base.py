@@ -1,6 +1,6 @@
 """What flexgemm needs from an array library."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ class ArrayInfo(NamedTuple):
 
 class Framework:
     name: str
+    has_byte_strides = False  # in its keys
     out_of_memory: type[Exception] = MemoryError  # what its allocator raises
 
     # Any of its arrays
@@ -28,6 +29,7 @@ class Framework:
         """Add the array's word to `words`, and give a key for all else that a plan or a check depends on.
 
         The word is its address or, on the host, its NumPy view. Every call does this, so it validates nothing.
+        Only on a device has the key over three items: first its shape, its strides, and its address modulo 16.
         """
         raise NotImplementedError
 
@@ -53,7 +55,7 @@ class Framework:
         return self.from_numpy(x)
 
     def written(self, x: Any) -> None:
-        """Note that the array's elements have been changed."""
+        """Note that an array's elements have been changed, or those of each in a list."""
 
     # Its arrays on the host
 
@@ -72,6 +74,12 @@ class Framework:
     def allocator(self, like: Any, shape: tuple[int, ...], dtype: DType) -> Callable[[], Any]:
         """A function that makes a contiguous array on the current stream of `like`'s device."""
         raise NotImplementedError
+
+    def list_allocator(
+        self, like: Any, shapes: Sequence[Sequence[int]], dtypes: Sequence[DType]
+    ) -> Callable[[], list[Any]]:
+        each = [self.allocator(like, tuple(shape), dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
+        return lambda: [allocate() for allocate in each]
 
     pointer: Callable[[Any], int]
 

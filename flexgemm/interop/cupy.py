@@ -19,12 +19,13 @@ from .base import ArrayInfo, Framework
 
 class CuPy(Framework):
     name = "CuPy"
+    has_byte_strides = True
     pointer = staticmethod(operator.attrgetter("data.ptr"))
 
     def read(self, x: Any, words: list[Any]) -> object:
         memory = x.data
         words.append(address := memory.ptr)
-        return "cupy", x.shape, x.strides, x.dtype, memory.device_id, address & 15
+        return x.shape, x.strides, address & 15, "cupy", x.dtype, memory.device_id
 
     def check(self, x: Any, name: str) -> None:
         dtypes.supported(x.dtype, name)

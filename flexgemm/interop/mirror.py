@@ -115,7 +115,7 @@ class Mirrors(Framework):
 
     def read(self, x: Mirror, words: list[Any]) -> object:
         words.append(address := x.pointer)
-        return x.device, x.info, address & 15
+        return x.info.shape, x.info.strides, address & 15, x.device, x.info.dtype
 
     def device(self, x: Mirror) -> Device:
         return x.device

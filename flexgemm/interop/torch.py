@@ -1,7 +1,8 @@
 """PyTorch's tensors, on the host or a GPU."""
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -20,13 +21,17 @@ from .numpy import FRAMEWORK as NUMPY
 _TORCH_TYPES = {dtype: getattr(torch, dtype.name) for dtype in dtypes.ALL if hasattr(torch, dtype.name)}
 _NUMPY_TYPES = {theirs: ours for ours, theirs in _TORCH_TYPES.items()}
 _CARRIERS = {dtype.itemsize: dtype for dtype in (i8, i16, i32, i64, c128)}  # types that both libraries can view
-_is_grad_enabled = torch.is_grad_enabled
+_is_grad_enabled, _empty = torch.is_grad_enabled, torch._C._dynamo.guards._empty_strided_cuda
 
 
 def _torch_type(dtype: DType) -> Any:
     if dtype not in _TORCH_TYPES:
         raise TypeError(f"PyTorch has no {dtype}; choose another out_dtype, or pass a Planar or Interleaved `out`")
     return _TORCH_TYPES[dtype]
+
+
+def _geometry(shape: Sequence[int]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    return tuple(shape), (shape[1] or 1, 1) if len(shape) == 2 else row_major([extent or 1 for extent in shape])
 
 
 def _has_tangent(x: Any) -> bool:
@@ -48,7 +53,7 @@ class Torch(Framework):
         try:
             if x.is_cuda:
                 words.append(address := x.data_ptr())
-                return type(x), x.shape, x.stride(), x.dtype, x.get_device(), address & 15, x.is_conj()
+                return x.shape, x.stride(), address & 15, type(x), x.dtype, x.get_device(), x.is_conj()
             return (type(x), NUMPY.read(self.to_numpy(x), words), x.is_conj()) if x.is_cpu else UNREADY
         except (RuntimeError, TypeError, KeyError):  # no plain storage, or no supported type, as `check` will say
             return UNREADY
@@ -98,8 +103,7 @@ class Torch(Framework):
 
     def allocator(self, like: Any, shape: tuple[int, ...], dtype: DType) -> Callable[[], Any]:
         """The allocator that PyTorch's own compiled code calls. It takes 1.3 us, where `torch.empty` takes 4."""
-        strides = row_major([max(extent, 1) for extent in shape])
-        empty = functools.partial(torch._C._dynamo.guards._empty_strided_cuda, shape, strides, _torch_type(dtype))
+        empty = functools.partial(_empty, *_geometry(shape), _torch_type(dtype))
         ordinal, current = like.get_device(), torch._C._cuda_getDevice
 
         def allocate() -> Any:
@@ -107,6 +111,22 @@ class Torch(Framework):
                 return empty()
             with torch.cuda.device(ordinal):
                 return empty()
+
+        return allocate
+
+    def list_allocator(
+        self, like: Any, shapes: Sequence[Sequence[int]], dtypes: Sequence[DType]
+    ) -> Callable[[], list[Any]]:
+        calls, ordinal = (
+            [(*_geometry(x), _torch_type(y)) for x, y in zip(shapes, dtypes, strict=True)],
+            like.get_device(),
+        )
+
+        def allocate() -> list[Any]:
+            if torch._C._cuda_getDevice() == ordinal:
+                return list(itertools.starmap(_empty, calls))
+            with torch.cuda.device(ordinal):
+                return allocate()
 
         return allocate
 

@@ -1,6 +1,7 @@
 """Values that are constant over runs of K, such as scales. They come with each stage, as thin tiles."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
@@ -8,35 +9,31 @@ import attrs
 from ..lang import Tile, TileLayout, Value, arange
 from ..lang.fragment import Placement
 from .group import Group
-from .routes_in import Aimed, Gathered, RouteIn, TmaIn
+from .routes_in import Aimed, RouteIn, Source
 
 
 @attrs.frozen
-class Through:
+class Through(RouteIn):
     """A route that is another route, seen differently."""
 
     route: RouteIn
 
     @property
-    def layout(self) -> TileLayout:
+    def layout(self) -> TileLayout:  # type: ignore[override]
         return self.route.layout
 
     def prefetch(self) -> None:
-        assert isinstance(self.route, TmaIn)
         self.route.prefetch()
 
-    def aimed(self, problem: tuple[Any, ...], row: Any, cluster: int) -> Aimed:
-        assert isinstance(self.route, TmaIn)
-        size, load = self.route.aimed(problem, row, cluster)
+    def aimed(self, source: Source, cluster: int) -> Aimed:
+        size, load = self.route.aimed(source, cluster)
         return Aimed(size, lambda address, k, barrier: load(address, k // self.run, barrier))
 
-    def load(self, tile: Tile, problem: tuple[Any, ...], row: Any, k: Any, group: Group) -> None:
-        assert not isinstance(self.route, TmaIn)
-        self.route.load(tile, problem, row, k // self.run, group)
+    def load(self, tiles: Sequence[Tile], source: Source, k: Any, group: Group) -> None:
+        self.route.load(tiles, source, k // self.run, group)
 
-    def unstaged(self, problem: tuple[Any, ...], row: Any, k: Any) -> Tile:
-        assert isinstance(self.route, Gathered)
-        return self.route.unstaged(problem, row, k // self.run)
+    def unstaged(self, source: Source, k: Any) -> Tile:
+        return self.route.unstaged(source, k // self.run)
 
     @property
     def run(self) -> int:

@@ -6,20 +6,22 @@ from typing import Any
 
 import attrs
 
-from ..lang import TileLayout, Value, arange, loop, when
-from ..lang.dtypes import u32
+from ..lang import TileLayout, Value, allocate, arange, loop, sync_block, thread_index, variable, when
+from ..lang.dtypes import i32, u32
+from ..lang.isa import memory
+
+
+def grid(threads: int, layout: TileLayout, vector: int) -> tuple[int, int]:
+    """How many of a group's threads lie along a tile's inner axis, and along its outer."""
+    inner, outer = layout.ordered(*layout.shape)
+    across = math.gcd(threads, inner // vector)
+    return across, math.gcd(threads // across, outer)
 
 
 @attrs.frozen(eq=False)
 class Group:
     size: int
     rank: Value  # this thread's place in the group
-
-    def grid(self, layout: TileLayout, vector: int) -> tuple[int, int]:
-        """How many of its threads lie along a tile's inner axis, and along its outer."""
-        inner, outer = layout.ordered(*layout.shape)
-        across = math.gcd(self.size, inner // vector)
-        return across, math.gcd(self.size // across, outer)
 
     def cover(self, layout: TileLayout, vector: int, at_once: int = 256) -> Iterator[tuple[Value, Value]]:
         """Deal out a tile in vectors along its inner axis, neighbours to neighbours.
@@ -28,13 +30,24 @@ class Group:
         `at_once`, which saves registers and time in the compiler.
         """
         inner, outer = layout.ordered(*layout.shape)
-        across, down = self.grid(layout, vector)
+        across, down = grid(self.size, layout, vector)
         inners = self.rank % across * vector + arange(0, inner, across * vector)
         rows = math.gcd(outer // down, max(1, at_once // inners.shape[0])) * down
         rows = outer if outer // down * inners.shape[0] <= at_once else rows
         with when(across * down == self.size or self.rank < across * down):
             for first in loop(0, outer, rows, name="first") if rows < outer else [0]:
                 yield layout.ordered(inners, self.rank // across + first + arange(0, rows, down)[:, None])
+
+
+def any_in_block(condition: Any) -> Any:
+    """Every thread must come here, and the block must synchronise before it comes again."""
+    flag = allocate(4, 4, name="flag")
+    memory.store("shared", flag, variable(0, shape=(1,)), thread_index() == 0)
+    sync_block()
+    with when(condition):
+        memory.atomic("or", "shared", i32)(flag, 1)
+    sync_block()
+    return memory.load("shared", flag, i32)[0] != 0
 
 
 def unravel(index: Value, shape: tuple[Any, ...]) -> list[Value]:

@@ -39,6 +39,7 @@ class Work:
     k_range: tuple[Any, Any]  # it may be empty; unless it ends at K, its length is a multiple of the tile's
     round: Any = None  # see `Operator.rounds`
     share: Any = None  # a `Share`, if the order shares K
+    is_slice: bool = False  # known when tracing: the range starts and ends anywhere, and the routes must stop there
 
     @property
     def operands(self) -> tuple[Any, ...]:
@@ -100,6 +101,11 @@ class Banded:
     @property
     def blocks(self) -> int:
         return self.cluster[0] * self.cluster[1]
+
+    def shortened(self, axis: int, count: Value) -> "Banded":
+        """With only so many clusters along an axis of its one matrix."""
+        height, length = (count, self.length) if axis == self.axis else (self.height, count)
+        return attrs.evolve(self, height=height, length=length, total=height * length)
 
     def works(self) -> Iterator[Work]:
         rank = block_index() % self.blocks

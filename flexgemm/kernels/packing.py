@@ -6,6 +6,7 @@ full speed on large problems.
 
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
@@ -16,6 +17,7 @@ from ..lang import Size, Tensor, Value, arange, ceil_div, when
 from ..lang.formula import Formula
 from ..lang.isa.threads import WARP
 from ..lang.monoids import along
+from .boxes import vector_bytes
 from .group import unravel
 from .order import Reach
 
@@ -54,6 +56,9 @@ class Packing:
         read = max((node.dtype.itemsize for node in formula.nodes if node.op == "read"), default=1)
         run, height = min(16 // max(plane.dtype.itemsize for plane in planes), 64 // read), 0
         *batch, rows, depth = planes[0].shape
+        run = math.gcd(
+            run, planes[0].shape[inners[1] - 2], vector_bytes(planes[0], inners[1]) // planes[0].dtype.itemsize or 1
+        )
         if inners != (0, 1):
             grid = (*batch, rows, depth // run) if inners[1] else (*batch, depth, rows // run)
         else:
@@ -63,6 +68,18 @@ class Packing:
         blocks = ceil_div(math.prod(grid), THREADS * _at_once(planes, height))
         sizes = tuple(map(Size, first)), (*map(Size, grid[: len(batch) + 2]),), Size(blocks)
         return cls(formula, planes, inners[1], run, height, *sizes, reach)
+
+    @classmethod
+    def permuting(cls, formula: Formula, planes: Sequence[Tensor]) -> "Packing":
+        """For planes of any axes. Those along which the planes and the source run go last, as K and the rows."""
+        shape, strides = planes[0].shape, planes[0].strides
+        order = sorted(range(-len(shape), 0), key=lambda axis: (shape[axis] > 1, -abs(strides[axis])))
+        if transposes := (nearest := formula.nearest_axis(order)) not in (None, order[-1]) and shape[nearest] > 1:
+            order.insert(-1, order.pop(order.index(nearest)))
+        moved = [
+            Tensor.of(x.pointer, x.dtype, *([y[at] for at in order] for y in (x.shape, x.strides))) for x in planes
+        ]
+        return cls.of(formula.transposed(order), tuple(moved), (1 - transposes, 1))
 
     @property
     def items(self) -> int:

@@ -13,18 +13,19 @@ from ..lang.monoids import Monoid, State, across, along, chained
 from .boxes import Boxes
 from .group import Group
 from .order import Work
+from .routes_in import located
 
 
 @attrs.frozen
 class TmaOut:
-    """The copy engine stores the patch, and clips it to the result."""
+    """The copy engine stores the patch, and clips it to the result; or if it is `ragged`, to the work's last line."""
 
     layout: TileLayout
     boxes: Boxes
 
     @classmethod
-    def of(cls, tensor: Tensor, layout: TileLayout) -> "TmaOut | None":
-        boxes = Boxes.of(tensor, layout.inner, layout.panel_shape, swizzle=layout.width)
+    def of(cls, tensor: Tensor, layout: TileLayout, ragged: bool) -> "TmaOut | None":
+        boxes = Boxes.of(tensor, layout.inner, layout.panel_shape, ragged, swizzle=layout.width)
         return cls(layout, boxes) if boxes else None
 
     def prefetch(self) -> None:
@@ -37,7 +38,9 @@ class TmaOut:
         fence_proxy()
         sync_warp()
         with when((row < work.extents[0]) & (column < work.extents[1])), when(elect()):
-            box = self.boxes.at(work.problem, inner + panels * layout.panel_shape[0], outer)
+            box = self.boxes.at(
+                work.problem, inner + panels * layout.panel_shape[0], outer, layout.ordered(*work.extents)[1]
+            )
             tma_store(self.boxes.rank)(tile.address + panels * layout.panel_bytes, self.boxes.map, *box)
 
 
@@ -56,11 +59,7 @@ class PredicatedOut:
             rows, columns = row + i, column + j
             inside = (rows < work.extents[0]) & (columns < work.extents[1])
             index = (*work.problem, *((columns, rows) if self.swap else (rows, columns)))
-            if isinstance(self.place, Tensor):
-                address = self.place.nearby_addresses(index)
-            else:
-                tensor, position = self.place.location(index)
-                address, inside = tensor.address(position), inside & tensor.contains(position)
+            address, inside = located(self.place, index, inside)
             memory.store("global", address, tile.read(i, j, self.vector), inside)
 
 

@@ -1,6 +1,5 @@
 """The specialised main loop (sm_90a): persistent blocks, in which one thread loads and warpgroups multiply."""
 
-from contextlib import nullcontext
 from typing import Any
 
 from .. import lang
@@ -85,9 +84,12 @@ def consume(stages: Stages, order: TileOrder, cursor: Cursor, turns: Turns | Non
     schedule, operator = stages.recipe.schedule, stages.recipe.operator
     team, core = warp // schedule.team_warps, stages.core(warp % schedule.team_warps, hopper=True)
     tiles, staged = variable(0, name="tiles"), writer.output.staged
+    # A ragged group's last tile is often under half full. A warpgroup with no rows then leaves the others its turns.
+    skips = writer.output.ragged and not (schedule.swap or turns) and schedule.core == "wgmma" and schedule.warps[0] > 4
+    first_row = warp % schedule.warps[0] // 4 * (4 * schedule.tile[0] // schedule.warps[0]) if skips else 0
     for work in order.works():
         start, stop = work.k_range
-        with when(tiles % 2 == team) if turns else nullcontext():
+        with when(tiles % 2 == team if turns else work.origin[0] + first_row < work.extents[0] if skips else True):
             operands = writer.begin(warp, work, core.placement)
             state = operator.start(core)
             if turns:
@@ -110,6 +112,12 @@ def consume(stages: Stages, order: TileOrder, cursor: Cursor, turns: Turns | Non
             with otherwise():
                 cursor.skip(ceil_div(stop - start, schedule.tile[2]))
             tiles += 1
+        elif skips:
+            with otherwise():
+                for _ in work.steps(schedule.tile[2]):
+                    cursor.wait()
+                    cursor.release()
+                    cursor.advance()
     writer.close()
 
 

@@ -12,7 +12,7 @@ from ..lang import Tile, Value
 from ..lang.fragment import Patch
 from .order import Work
 from .ring import Cursor
-from .routes_in import TmaIn
+from .routes_in import Source, TmaIn
 from .stages import Stages
 
 
@@ -23,7 +23,7 @@ class Staged:
     slots: int
 
     def load(self, stages: Stages, cursor: Cursor, work: Work) -> None:
-        size, load = self.route.aimed(work.problem, work.origin[0], 1)
+        size, load = self.route.aimed(Source(work.problem, work.origin[0]), 1)
         for part in range(self.slots):
             load(stages.start(cursor.slot), work.origin[1] + part * self.route.layout.shape[1], cursor.claim(size))
             cursor.advance()

@@ -1,28 +1,29 @@
 """The stages in shared memory, and the operands that fill them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import attrs
 import numpy as np
 
-from ..lang import Tile, TileLayout, Value, allocate, round_up
+from ..lang import Tile, TileLayout, Value, allocate, round_up, when
 from ..lang.dtypes import DType
 from ..lang.formula import Formula
 from ..lang.shared import TILE_ALIGNMENT
 from ..operators import Core, Operator, Stage
 from ..operators.cores import CORES
 from .coarse import Coarse
+from .gathering import Gathered
 from .group import Group
 from .order import Work
 from .register_routes import Inlined, Unpacked
-from .routes_in import Aimed
+from .routes_in import Aimed, Source
 from .schedule import Schedule
 
 
 @attrs.frozen
 class Factor:
-    """An operand as a main loop sees it: a route for each of the operator's planes."""
+    """An operand as a main loop sees it: the routes of the operator's planes."""
 
     planes: tuple[Any, ...]
     routes: tuple[Any, ...]
@@ -51,7 +52,7 @@ class Stages:
     def __init__(self, recipe: Recipe, left: Factor, right: Factor) -> None:
         self.recipe, self.left, self.right = recipe, left, right
         self.routes = (*left.routes, *left.coarse, *right.routes, *right.coarse)
-        self.layouts = [route.layout for route in self.routes]
+        self.layouts = [layout for route in self.routes for layout in route.layouts]
         self.address = allocate(recipe.schedule.stages * stage_bytes(self.layouts), name="stages")
 
     @property
@@ -77,7 +78,7 @@ class Stages:
 
     def aimed(self, work: Work) -> Aimed:
         """For the specialised loop: all the routes at once, to a slot's number."""
-        each = [route.aimed(work.operands, row, self.recipe.schedule.cluster_blocks) for route, row in self._rows(work)]
+        each = [route.aimed(source, self.recipe.schedule.cluster_blocks) for route, source in self._sources(work)]
 
         def load(slot: Any, k: Any, barrier: Value | None) -> None:
             for aimed, tile in zip(each, self._tiles(slot), strict=True):
@@ -85,20 +86,31 @@ class Stages:
 
         return Aimed(sum(aimed.bytes for aimed in each), load)
 
-    def load(self, slot: Any, work: Work, k: Any, group: Group) -> None:
-        """For the multistage loop: begin filling a slot."""
-        for (route, row), tile in zip(self._rows(work), self._tiles(slot), strict=True):
-            route.load(tile, work.operands, row, k, group)
+    def load(self, slot: Any, work: Work, k: Any, group: Group) -> Callable[[], None]:
+        """For the multistage loop: begin filling a slot, if the tile has such a step. Call the result to finish."""
+        tiles, wanted = iter(self._tiles(slot)), k < work.k_range[1]
+        loads = [(route, [next(tiles) for _ in route.layouts], x) for route, x in self._sources(work)]
+        ahead = [load for load in loads if isinstance(load[0], Gathered) and load[0].ahead]
+        rests = [route.begin(filled, source, k, group, wanted) for route, filled, source in ahead]
+        with when(wanted):
+            for route, filled, source in loads:
+                if not (isinstance(route, Gathered) and route.ahead):
+                    route.load(filled, source, k, group)
 
-    def _rows(self, work: Work) -> list[tuple[Any, Any]]:
-        """Each route, and the first row that it loads."""
-        lefts = len(self.left.routes) + len(self.left.coarse)
-        return [(route, work.origin[at >= lefts]) for at, route in enumerate(self.routes)]
+        def finish() -> None:
+            for rest in rests:
+                rest()
+
+        return finish
+
+    def _sources(self, work: Work) -> Iterator[tuple[Any, Source]]:
+        lefts, end = len(self.left.routes) + len(self.left.coarse), work.k_range[1] if work.is_slice else None
+        return ((route, Source(work.operands, work.origin[at >= lefts], end)) for at, route in enumerate(self.routes))
 
     def stage(self, slot: Any, work: Work, k: Value, release: Callable[[], None] = lambda: None) -> Stage:
         """A filled slot, as the operator sees it."""
         sides, schedule = [], self.recipe.schedule
-        unstaged = (route.unstaged(work.operands, row, k) for route, row in self._rows(work))
+        unstaged = (route.unstaged(source, k) for route, source in self._sources(work))
         tiles = iter(self._tiles(slot)) if schedule.stages else unstaged
         for side, factor in enumerate((self.left, self.right)):
             planes: dict[Any, Any] = {name: next(tiles) for name in factor.planes}

@@ -12,6 +12,7 @@ from ..lang.fragment import Patch, Placement
 from ..lang.isa.copies import tma_stores
 from ..lang.monoids import along
 from .ahead import Held, read_ahead
+from .group import any_in_block
 from .merging import Merging
 from .order import Work
 from .routes_out import Partials, PredicatedOut, TmaOut
@@ -30,11 +31,11 @@ class Output:
 
     epilogue: Formula
     routes: tuple[TmaOut | PredicatedOut, ...]
-    alarm: Tensor | None  # set if any sum is not finite
+    alarm: Tensor | Value | None  # set if any sum is not finite. A variable is the block's, which then stores nothing
     width: int  # of a patch
     swap: bool
     hopper: bool  # `stmatrix` exists
-    aligned: bool  # each tile's first column is a multiple of its width
+    ragged: bool  # tiles start at any row of the result
     littered: bool  # the sums outside the result may be anything
     partials: tuple[Partials, ...] = ()
     stash: Stash | None = None  # if there are rounds
@@ -48,7 +49,7 @@ class Output:
 
     def run(self, placement: Placement) -> tuple[int, int]:
         """See `Formula.__call__`."""
-        return -1 - self.swap, placement.arrangement.columns.run if self.aligned else 1
+        return -1 - self.swap, placement.arrangement.columns.run if not (self.ragged and self.swap) else 1
 
     @property
     def buffer_bytes(self) -> int:
@@ -86,19 +87,28 @@ class Writer:
         """Run the epilogue on this warp's share of a tile, and store the results. `read` is `Staged`'s."""
         sums, merging = [acc] if isinstance(acc, Value) else list(acc), self.output.merging
         for totals in merging.totals(warp, work.share, sums) if merging else [sums]:
-            self._finish(warp, work, placement, totals, operands, read)
+            with when(self._watch(work, placement, totals)):
+                self._finish(warp, work, placement, totals, operands, read)
+
+    def _watch(self, work: Work, placement: Placement, sums: list[Value]) -> Any:
+        """Raise the alarm if need be, and say whether to go on."""
+        if (alarm := self.output.alarm) is None:
+            return True
+        inside = _inside(work, placement) if self.output.littered else None
+        sizes: Any = stack([abs(x) for x in sums if x.dtype == sums[0].dtype])
+        sizes = sizes if inside is None else np.where(inside, sizes, 0)
+        failed = ~np.isfinite(along(0)(np.maximum, sizes.reshape(-1))[0])
+        if isinstance(alarm, Value):
+            alarm[...] = any_in_block(failed)
+            return ~alarm
+        with when(failed):
+            alarm[0, 0] = True
+        return True
 
     def _finish(
         self, warp: Value, work: Work, placement: Placement, sums: list[Value], operands: list[Held], read: Any
     ) -> None:
         output = self.output
-        if output.alarm is not None:
-            inside = _inside(work, placement) if output.littered else None
-            sizes: Any = stack([abs(x) for x in sums if x.dtype == sums[0].dtype])
-            sizes = sizes if inside is None else np.where(inside, sizes, 0)
-            largest = along(0)(np.maximum, sizes.reshape(-1))[0]
-            with when(~np.isfinite(largest)):
-                output.alarm[0, 0] = True
         numbers, rounds = range(placement.count(output.width)), output.stash.rounds if output.stash else 1
         held = [*(Held(0, x) for x in sums), *operands]
         parts = [[x.part(placement, number, output.width) for x in held] for number in numbers]

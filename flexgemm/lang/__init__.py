@@ -9,6 +9,7 @@ def double(x):
 from .arguments import Long, Size, Slot, TensorMap
 from .builder import TraceError
 from .control import comment, loop, loop_while, otherwise, when
+from .digits import digits
 from .instruction import Threads, in_place, instruction, out, vector
 from .isa.threads import block_count, block_index, lane_index, shuffle, sync_block, sync_warp, thread_index, warp_index
 from .kernel import Launch, configure, launch, start_early
@@ -41,6 +42,7 @@ __all__ = [
     "ceil_div",
     "comment",
     "configure",
+    "digits",
     "empty",
     "fma",
     "in_place",

@@ -3,14 +3,17 @@
 Everything else in a tree is static: it is part of the kernel's identity, and the traced code sees it as it is.
 """
 
-from collections.abc import Callable, Iterable
+import array
+import struct
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import attrs
+import numpy as np
 
 from ..memo import memoised
 from . import ir
-from .dtypes import DType, i32, i64, u64
+from .dtypes import DType, i32, i64, u8, u64
 
 
 class Size(int):
@@ -58,8 +61,31 @@ class TensorMap:
         return ir.TENSOR_MAP
 
 
-Argument = Size | Long | Slot | TensorMap
-_LEAVES = (Size, Long, Slot, TensorMap)
+@attrs.frozen(eq=False)
+class Table:
+    """Bytes that a kernel can index at run time, from their address. Only their number is compiled in."""
+
+    data: np.ndarray
+    places: np.ndarray  # of pointers, in words of 8 bytes. Each holds an offset, to which a word of the call is added
+    pointers: Sequence[int]  # those words
+    scalars: Sequence[tuple[int, Slot]]  # the others, each with the byte that it goes to
+
+    @property
+    def dtype(self) -> DType:
+        return np.dtype((u8, len(self.data)))
+
+    def fill(self, data: np.ndarray, words: Sequence[Any]) -> None:
+        """Put a call's words in a copy of `data`."""
+        pointers = np.frombuffer(array.array("q", [words[at] for at in self.pointers]), i64)
+        data.view(i64)[self.places] = self.data.view(i64)[self.places] + pointers
+        for start, slot in self.scalars:
+            word = words[slot.index]
+            word = word if type(word) is bytes else struct.pack(slot.dtype.char, word)
+            data.data[start : start + len(word)] = word
+
+
+Argument = Size | Long | Slot | TensorMap | Table
+_LEAVES = (Size, Long, Slot, TensorMap, Table)
 
 
 @memoised
@@ -76,16 +102,16 @@ def rebuilt(instance: Any, **fields: Any) -> Any:
     return copy
 
 
-def map_leaves(function: Callable[[Argument, str], Any], tree: Any, name: str) -> Any:
+def map_leaves(function: Callable[[Any, str], Any], tree: Any, name: str, leaves: Any = _LEAVES) -> Any:
     """`tree` with `function(leaf, name)` in place of each argument. Names are made of field names."""
-    if isinstance(tree, _LEAVES):
+    if isinstance(tree, leaves):
         return function(tree, name)
     if type(tree) is tuple:
-        return tuple([map_leaves(function, item, name) for item in tree])
+        return tuple([map_leaves(function, item, name, leaves) for item in tree])
     if (fields := _fields(type(tree))) is None:
         return tree
     prefix = name.partition("_")[0] + "_"
-    return rebuilt(tree, **{key: map_leaves(function, getattr(tree, key), prefix + key) for key in fields})
+    return rebuilt(tree, **{key: map_leaves(function, getattr(tree, key), prefix + key, leaves) for key in fields})
 
 
 def split(tree: Any) -> tuple[tuple[Any, ...], tuple[Argument, ...]]:

@@ -21,11 +21,9 @@ from .tensor import Tensor
 from .value import Value, apply, as_value, pair
 
 _WEIGHTS = {
-    **dict.fromkeys(("divide", "sqrt", "exp", "exp2", "read"), 6),
+    **dict.fromkeys(("divide", "sqrt", "exp", "exp2", "read", "digit"), 6),
     **dict.fromkeys(("logb", "scalb"), 12),
-    **dict.fromkeys(
-        ("tanh", "erf", "expm1", "log", "log2", "log10", "log1p", "floor_divide", "remainder", "digit"), 20
-    ),
+    **dict.fromkeys(("tanh", "erf", "expm1", "log", "log2", "log10", "log1p", "floor_divide", "remainder"), 20),
     **dict.fromkeys(("erfc", "power", "logaddexp", "hypot", "cbrt", "sin", "cos", "tan", "sinh", "cosh"), 40),
     **dict.fromkeys(("arcsin", "arccos", "arctan", "arctan2", "arcsinh", "arccosh", "arctanh"), 40),
 }
@@ -38,7 +36,7 @@ class Node(NamedTuple):
 
     coordinate: its axis, counted from the end.   constant: its bytes.   accumulator: which one; `args` are its index.
     argument: its position among the arguments.   read: the same for a tensor; `args` are the index.
-    digit: `x // step % count`, for a coordinate and two sizes, whose product never exceeds that axis's length.
+    digit: the same for a `Digit`; `args` is the number that it is taken from.
     """
 
     op: str
@@ -79,6 +77,12 @@ class Formula:
     def only(self, output: int, count: int = 1) -> "Formula":
         return attrs.evolve(self, outputs=self.outputs[output : output + count])
 
+    def transposed(self, order: Sequence[int]) -> "Formula":
+        """As `np.transpose`, for axes that are counted from the end."""
+        moved = {old: new for new, old in enumerate(order, -len(order))}
+        nodes = (x._replace(detail=moved.get(x.detail)) if x.op == "coordinate" else x for x in self.nodes)
+        return attrs.evolve(self, nodes=tuple(nodes))
+
     # On the host
 
     @property
@@ -103,13 +107,17 @@ class Formula:
         """The coordinates that these nodes depend on."""
         return {self.nodes[n].detail for n in needed(self.nodes, roots) if self.nodes[n].op == "coordinate"}
 
-    def block(self, axis: int) -> int:
-        """The length of the aligned runs along a coordinate over which it is constant; 0 if it never changes."""
+    def block(self, axis: int, *, digits: bool = False) -> int:
+        """The length of the aligned runs along a coordinate over which it is constant; 0 if it never changes.
+
+        Those of `digits` depend on the sizes, and count only if they are asked for.
+        """
         coordinate, length = Node("coordinate", i64, (), axis), 0
         for node in (self.nodes[number] for number in needed(self.nodes, self.outputs)):
             if coordinate in (operands := [self.nodes[arg] for arg in node.args]):
                 divides = node.op == "floor_divide" and operands[1].op == "constant"
-                length = math.gcd(length, max(int(np.frombuffer(operands[1].detail, i64)[0]), 1) if divides else 1)
+                step = self.arguments[node.detail].step if digits and node.op == "digit" else 1
+                length = math.gcd(length, max(int(np.frombuffer(operands[1].detail, i64)[0]), 1) if divides else step)
         return 1 if any(self.nodes[output] == coordinate for output in self.outputs) else length
 
     def nearest_axis(self, among: Iterable[int]) -> int | None:
@@ -120,7 +128,9 @@ class Formula:
             moving = [axis for axis in range(tensor.ndim) if tensor.shape[axis] > 1 and tensor.strides[axis]]
             for axis in sorted(moving, key=lambda axis: abs(tensor.strides[axis])):
                 if axes := self.axes(read.args[axis]).intersection(among):
-                    return axes.pop() if len(axes) == 1 else None
+                    modes = filter(None, map(self.mode, needed(self.nodes, [read.args[axis]])))
+                    runs = [(count, along) for along, step, count in modes if step == 1 and along in axes]
+                    return axes.pop() if len(axes) == 1 else max(runs)[1] if runs else None
         return None
 
     def uses_accumulator(self, root: int) -> bool:
@@ -129,7 +139,8 @@ class Formula:
     @property
     def free_reads(self) -> list[int]:
         """The reads that can be made before the accumulator is known."""
-        return [n for n, node in enumerate(self.nodes) if node.op == "read" and not self.uses_accumulator(n)]
+        reads = (number for number in needed(self.nodes, self.outputs) if self.nodes[number].op == "read")
+        return [number for number in reads if not self.uses_accumulator(number)]
 
     def given(self, known: Sequence[int], first: int) -> "Formula":
         """With these nodes' values to be passed as further accumulators, numbered from `first`."""
@@ -138,19 +149,22 @@ class Formula:
             nodes[number] = Node("accumulator", nodes[number].dtype, (), position)
         return attrs.evolve(self, nodes=tuple(nodes))
 
-    def on_host(self, coordinates: Sequence[np.ndarray]) -> list[np.ndarray] | None:
-        """The outputs at these coordinates, or None if they depend on anything but sizes."""
-        values: list[np.ndarray] = []
-        for op, dtype, args, detail in self.nodes:
+    def on_host(self, coordinates: Sequence[np.ndarray], accumulators: Sequence[Any] = ()) -> list[np.ndarray] | None:
+        """The outputs at these coordinates, or None if they depend on anything else but sizes."""
+        values: dict[int, np.ndarray] = {}
+        for number in needed(self.nodes, self.outputs):
+            op, dtype, args, detail = self.nodes[number]
             if op == "argument" and isinstance(self.arguments[detail], Size | Long):
                 value = self.arguments[detail]
-            elif op in ("coordinate", "constant"):
-                value = coordinates[detail] if op == "coordinate" else np.frombuffer(detail, dtype)[0]
+            elif op in ("coordinate", "accumulator"):
+                value = (coordinates if op == "coordinate" else accumulators)[detail]
+            elif op == "constant":
+                value = np.frombuffer(detail, dtype)[0]
             elif op in MEANINGS:
                 value = MEANINGS[op](*(values[arg] for arg in args))
             else:
                 return None
-            values.append(np.asarray(value).astype(dtype))
+            values[number] = np.asarray(value).astype(dtype)
         return [values[output] for output in self.outputs]
 
     def view(self, shape: Sequence[int]) -> Tensor | None:
@@ -161,7 +175,7 @@ class Formula:
         tensor, total = self.arguments[node.detail], [0] * (len(shape) + 1)
         forms, modes = self.affine_forms(len(shape), node.args), collections.defaultdict(list)
         for index, form, extent, stride in zip(node.args, forms, tensor.shape, tensor.strides, strict=True):
-            if (mode := self._mode(index)) and mode[2] <= extent:
+            if (mode := self.mode(index)) and mode[2] <= extent:
                 modes[mode[0]].append((*mode[1:], stride))
                 continue
             if form is None:
@@ -177,13 +191,13 @@ class Formula:
             total[axis - 1] += stride
         return Tensor.of(tensor.pointer + total[-1] * tensor.dtype.itemsize, tensor.dtype, shape, total[:-1])
 
-    def _mode(self, number: int) -> tuple[int, int, int] | None:
+    def mode(self, number: int) -> tuple[int, int, int] | None:
         """If the node is a digit of a coordinate: that axis, its step and its count."""
         node = self.nodes[number]
         if node.op != "digit" or self.nodes[node.args[0]].op != "coordinate":
             return None
-        axis, step, count = (self.nodes[arg].detail for arg in node.args)
-        return axis, int(self.arguments[step]), int(self.arguments[count])
+        digit = self.arguments[node.detail]
+        return self.nodes[node.args[0]].detail, int(digit.step), int(digit.count)
 
     def affine_forms(self, rank: int, roots: Sequence[int]) -> list[list[int] | None]:
         """For each node, its coefficients of the coordinates and then its constant; None if it is not affine."""
@@ -250,9 +264,8 @@ class Formula:
                 value = self._read(node, operands, *run)
             elif op == "cast":
                 value = as_value(operands[0], dtype)
-            elif op == "digit":  # unsigned 32-bit division is by far the cheapest
-                x, step, count = (as_value(x, u32) for x in operands)
-                value = (x // step % count).astype(dtype)
+            elif op == "digit":
+                value = self.arguments[detail](as_value(operands[0], u32)).astype(dtype)
             elif op == "pair":
                 value = pair(dtype, *operands)
             elif op in ("real", "imag"):

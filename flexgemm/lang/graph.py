@@ -10,6 +10,7 @@ import numpy as np
 from . import dtypes
 from .arguments import WORKSPACE, Long, Size, Slot
 from .builder import TraceError
+from .digits import Digit
 from .dtypes import FLOATS, INTEGERS, PARTS, DType, boolean, i64
 from .formula import Formula, Node, needed
 from .monoids import Monoid
@@ -29,8 +30,16 @@ class Graph:
         self.arguments: list[Any] = []
         self.derived: list[Derived] = []
         self.workspace_bytes = workspace_bytes
+        self.measurements = 0  # see `Symbol.shape`
+        self.uses_sizes = False
         self._numbers: dict[Node, int] = {}
         self._made: dict[object, int] = {}
+
+    def called(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """A user's function of symbols. If it has not looked at a shape, its formula holds for any sizes."""
+        before, result = self.measurements, function(*arguments)
+        self.uses_sizes |= self.measurements > before
+        return result
 
     def scratch(self, dtype: DType, shape: Sequence[int]) -> Tensor:
         """A new array in the workspace."""
@@ -67,6 +76,12 @@ class Graph:
         """As `np.indices(shape, sparse=True)`."""
         axes = range(-len(shape), 0)
         return tuple(Symbol(self, self.coordinate(axis), [shape[a] if a == axis else 1 for a in axes]) for axis in axes)
+
+    def digit(self, x: Symbol, digit: Digit) -> Symbol:
+        if (key := (number := x.converted(i64).node, digit)) not in self._made:
+            self.arguments.append(digit)
+            self._made[key] = self.add(Node("digit", i64, (number,), len(self.arguments) - 1))
+        return Symbol(self, self._made[key], x.extents)
 
     def array(self, op: str, dtype: DType, shape: Sequence[int], detail: Any = None) -> Symbol:
         index = tuple(self.coordinate(axis) for axis in range(-len(shape), 0))
@@ -106,7 +121,7 @@ class Graph:
     def paired(self, dtype: DType, first: Any, second: Any) -> Symbol:
         """The complex or dual numbers with these parts. Parts that lie side by side in memory become one read."""
         parts = [self.symbol(part) for part in (first, second)]
-        shape = np.broadcast_shapes(*(part.shape for part in parts))
+        shape = np.broadcast_shapes(*(part.extents for part in parts))
         numbers = tuple(part.broadcast_to(shape).converted(PARTS[dtype]).node for part in parts)
         real, imag = (self.nodes[number] for number in numbers)
         neighbours = [real._replace(args=(*real.args[:-1], self.constant(at, i64))) for at in (0, 1)]
@@ -146,7 +161,7 @@ class Graph:
         nodes: list[Node] = []
         for number in needed(self.nodes, (output.node for output in outputs)):
             op, dtype, args, detail = self.nodes[number]
-            if op in ("read", "argument"):
+            if op in ("read", "argument", "digit"):
                 detail = positions.setdefault(detail, len(positions))
             numbers[number] = len(nodes)
             nodes.append(Node(op, dtype, tuple(numbers[arg] for arg in args), detail))

@@ -44,7 +44,7 @@ def trace(call: _Call) -> ir.Kernel:
     kernel = ir.Kernel(call.function.__name__)
 
     def parameter(argument: Argument, name: str) -> Value:
-        value = fresh(u64 if argument.dtype == ir.TENSOR_MAP else argument.dtype, (), name=name)
+        value = fresh(u64 if argument.dtype.kind == "V" else argument.dtype, (), name=name)
         kernel.parameters.append(ir.Parameter(value.ref.register, argument.dtype))
         return value
 

@@ -1,6 +1,6 @@
 """Shared memory, and tiles in it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar
 
 import attrs
@@ -30,6 +30,17 @@ def allocate(size: int, alignment: int = TILE_ALIGNMENT, *, name: str = "shared"
     kernel.shared_bytes = offset + size
     address: Value = memory.shared_base() + offset
     return address.named(name)
+
+
+def alternatives(items: Iterable[Any]) -> Iterator[Any]:
+    """Use it as a `for`, whose turns all allocate the same shared memory. A block must use one's at a time."""
+    kernel = builder.current().kernel
+    start = most = kernel.shared_bytes
+    for item in items:
+        kernel.shared_bytes = start
+        yield item
+        most = max(most, kernel.shared_bytes)
+    kernel.shared_bytes = most
 
 
 @attrs.frozen

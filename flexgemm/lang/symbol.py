@@ -24,12 +24,12 @@ _COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_
 class Symbol(Traced):
     """An array, known by the formula for its element at any coordinates. Indexing substitutes into that formula."""
 
-    __slots__ = ("_shape", "final", "graph", "node", "viewed", "weak")
+    __slots__ = ("extents", "final", "graph", "node", "viewed", "weak")
 
     def __init__(
         self, graph: "Graph", node: int, shape: Sequence[int], *, weak: bool = False, final: bool = False
     ) -> None:
-        self.graph, self.node, self._shape = graph, node, tuple(shape)
+        self.graph, self.node, self.extents = graph, node, tuple(shape)
         self.weak = weak  # it comes from scalars, and so widens no float
         self.final = final  # its type was chosen by `astype`
         self.viewed = False  # in NumPy it would share its memory with another array
@@ -40,7 +40,16 @@ class Symbol(Traced):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._shape
+        """Each look is counted. What cannot depend on the sizes, as broadcasting does not, uses `extents` instead."""
+        self.graph.measurements += 1
+        return self.extents
+
+    @property
+    def ndim(self) -> int:
+        return len(self.extents)
+
+    def filled(self, value: Any) -> "Symbol":
+        return self.constant(value).broadcast_to(self.extents)
 
     def __repr__(self) -> str:
         return f"Symbol({self.dtype}, {self.shape})"
@@ -65,19 +74,19 @@ class Symbol(Traced):
     # Arithmetic
 
     def copy(self) -> "Symbol":
-        return Symbol(self.graph, self.node, self.shape, weak=self.weak, final=self.final)
+        return Symbol(self.graph, self.node, self.extents, weak=self.weak, final=self.final)
 
     def astype(self, dtype: DTypeLike, copy: bool = True) -> "Symbol":
         dtype = (
             dtype if isinstance(dtype, np.dtype) and dtype in PARTS else dtypes.supported(dtype, "astype's argument")
         )
-        result = Symbol(self.graph, self._as(dtype), self.shape, final=True)
+        result = Symbol(self.graph, self._as(dtype), self.extents, final=True)
         if not copy and result.node == self.node:
             self.viewed = result.viewed = True
         return result
 
     def converted(self, dtype: DType) -> "Symbol":
-        return Symbol(self.graph, self._as(dtype), self.shape)
+        return Symbol(self.graph, self._as(dtype), self.extents)
 
     def constant(self, value: Any) -> "Symbol":
         return self.graph.symbol(value)
@@ -110,9 +119,9 @@ class Symbol(Traced):
     def apply(self, function: str, *operands: Any) -> "Symbol":
         symbols = [self.graph.symbol(x) for x in operands]
         try:
-            shape = np.broadcast_shapes(*(x.shape for x in symbols))
+            shape = np.broadcast_shapes(*(x.extents for x in symbols))
         except ValueError:
-            shapes = " and ".join(str(x.shape) for x in symbols)
+            shapes = " and ".join(str(x.extents) for x in symbols)
             raise ValueError(f"operands of {function} with shapes {shapes} do not broadcast") from None
         symbols = [x.broadcast_to(shape) for x in symbols]
         if any(x.dtype in PARTS for x in symbols[function == "where" :]):
@@ -133,7 +142,7 @@ class Symbol(Traced):
         return Symbol(self.graph, node, shape, weak=given != boolean and all(x.weak for x in symbols))
 
     def updated(self, result: "Symbol") -> "Symbol":
-        if not self.shape:  # a scalar, which is never changed in place
+        if not self.extents:  # a scalar, which is never changed in place
             return result
         if dtypes.kind(result.dtype) > dtypes.kind(self.dtype):
             raise TypeError(
@@ -141,12 +150,12 @@ class Symbol(Traced):
             )
         if self.viewed:
             raise TraceError("an array that is a view, or has one, cannot be changed in place; write x = x * y")
-        self.node, self.final, self.weak = result.broadcast_to(self.shape)._as(self.dtype), False, False
+        self.node, self.final, self.weak = result.broadcast_to(self.extents)._as(self.dtype), False, False
         return self
 
     def __setitem__(self, mask: Any, value: Any) -> None:
-        fits = isinstance(mask, Symbol) and mask.dtype == boolean and mask.shape == self.shape[: mask.ndim]
-        if not fits or np.ndim(value) or not self.shape:
+        fits = isinstance(mask, Symbol) and mask.dtype == boolean and mask.extents == self.extents[: mask.ndim]
+        if not fits or np.ndim(value) or not self.extents:
             raise TraceError("only `x[mask] = scalar` can be traced; use np.where for any other assignment")
         mask = mask.copy()[..., *[None] * (self.ndim - mask.ndim)]  # it selects along the first axes
         self.updated(self.apply("where", mask, self.constant(value).converted(self.dtype), self))
@@ -160,7 +169,9 @@ class Symbol(Traced):
         if node.dtype not in PARTS:
             return (self,)
         taken = (graph.add(Node(op, PARTS[node.dtype], (self.node,))) for op in ("real", "imag"))
-        return tuple(Symbol(graph, n, self.shape, weak=self.weak) for n in (node.args if node.op == "pair" else taken))
+        return tuple(
+            Symbol(graph, n, self.extents, weak=self.weak) for n in (node.args if node.op == "pair" else taken)
+        )
 
     def _part(self, name: str) -> "Symbol":
         """As a view. A number that is not complex is its own real part."""
@@ -185,14 +196,14 @@ class Symbol(Traced):
         if not dtypes.is_complex(self.dtype):
             return self.copy()
         real, imag = self.parts
-        return Symbol(self.graph, self.graph.paired(self.dtype, real, -imag).node, self.shape, weak=self.weak)
+        return Symbol(self.graph, self.graph.paired(self.dtype, real, -imag).node, self.extents, weak=self.weak)
 
     conj = conjugate
 
     # Indexing
 
     def rewritten(self, change: Callable[[Node], Node]) -> "Symbol":
-        return Symbol(self.graph, self.graph.rewrite(self.node, change), self.shape)
+        return Symbol(self.graph, self.graph.rewrite(self.node, change), self.extents)
 
     def _at(self, coordinates: dict[int, int], shape: Sequence[int]) -> "Symbol":
         """With these nodes in place of its coordinates, by axis."""
@@ -217,9 +228,9 @@ class Symbol(Traced):
         return self._at({axis: item.broadcast_to(shape)._as(i64) for axis, item in enumerate(index, -self.ndim)}, shape)
 
     def broadcast_to(self, shape: Sequence[int]) -> "Symbol":
-        if self.shape != shape and np.broadcast_shapes(self.shape, shape) != tuple(shape):
-            raise ValueError(f"an array of shape {self.shape} does not broadcast to {tuple(shape)}")
-        stretched = [axis for axis in range(-self.ndim, 0) if self.shape[axis] != shape[axis]]
+        if self.extents != shape and np.broadcast_shapes(self.extents, shape) != tuple(shape):
+            raise ValueError(f"an array of shape {self.extents} does not broadcast to {tuple(shape)}")
+        stretched = [axis for axis in range(-self.ndim, 0) if self.extents[axis] != shape[axis]]
         return self._at({axis: self.graph.constant(0, i64) for axis in stretched}, shape)
 
     def transpose(self, *axes: Any) -> "Symbol":
@@ -250,4 +261,4 @@ class Symbol(Traced):
 
 def indices(x: Any) -> tuple[Any, ...]:
     """The coordinates of `x`'s elements, one array for each axis, shaped to broadcast against it."""
-    return x.graph.indices(x.shape) if isinstance(x, Symbol) else np.indices(np.shape(x), sparse=True)
+    return x.graph.indices(x.extents) if isinstance(x, Symbol) else np.indices(np.shape(x), sparse=True)

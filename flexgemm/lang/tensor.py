@@ -1,7 +1,9 @@
 """Strided arrays in global memory."""
 
+import functools
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
@@ -21,6 +23,12 @@ def span(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> tuple[i
     """The bytes that a strided array reaches, from its first element; its strides are in elements."""
     ends = [(extent - 1) * stride * itemsize for extent, stride in zip(shape, strides, strict=True)]
     return (0, 0) if 0 in shape else (sum(min(end, 0) for end in ends), sum(max(end, 0) for end in ends) + itemsize)
+
+
+def _combined(function: Callable[[Any, Any], Any], terms: Sequence[Any]) -> Any:
+    """Terms of one shape go first, so that those of a row and those of a column meet only once."""
+    alike = ([x for x in terms if np.shape(x) == shape] for shape in dict.fromkeys(map(np.shape, terms)))
+    return functools.reduce(function, (functools.reduce(function, each) for each in alike))
 
 
 @attrs.frozen
@@ -87,10 +95,11 @@ class Tensor:
     # Inside a kernel
 
     def address(self, index: Sequence[Any]) -> Value:
-        address: Value = self.pointer
-        for position, stride in zip(index, self.strides, strict=True):
-            if isinstance(stride, Value) or stride:
-                address = address + (as_value(position, i64) * (stride * self.dtype.itemsize)).view(u64)
+        axes = [
+            (x, stride) for x, stride in zip(index, self.strides, strict=True) if isinstance(stride, Value) or stride
+        ]
+        offsets = [(as_value(x, i64) * (stride * self.dtype.itemsize)).view(u64) for x, stride in axes]
+        address: Value = _combined(operator.add, [self.pointer, *offsets])
         return address
 
     def nearby_addresses(self, index: Sequence[Value]) -> Value:
@@ -100,13 +109,12 @@ class Tensor:
         return attrs.evolve(self, pointer=self.address(firsts)).address(steps)
 
     def contains(self, index: Sequence[Any]) -> Any:
-        inside: Any = True
+        below = []
         for position, extent in zip(index, self.shape, strict=True):
             dtype = np.promote_types(getattr(position, "dtype", extent.dtype), extent.dtype)
             bits = unsigned(dtype.itemsize)  # as unsigned numbers, negative positions are too large
-            below = as_value(position, dtype).view(bits) < extent.astype(bits)
-            inside = below if inside is True else inside & below
-        return inside
+            below.append(as_value(position, dtype).view(bits) < extent.astype(bits))
+        return _combined(operator.and_, below) if below else True
 
     def read_runs(self, index: Sequence[Any], axis: int, count: int) -> Value:
         """`count` elements along the contiguous `axis`, on a new last axis, from each index, a multiple of `count`."""

@@ -41,7 +41,7 @@ def _ldexp(x: Any, power: Any) -> Any:
 
 
 def _full_like(x: Any, value: Any, dtype: DTypeLike | None = None) -> Any:
-    full = x.constant(value).broadcast_to(x.shape)
+    full = x.filled(value)
     return full.converted(x.dtype) if dtype is None else full.astype(dtype)
 
 
@@ -101,6 +101,10 @@ class Traced(NDArrayOperatorsMixin):
     def constant(self, value: Any) -> Any:
         """`value` as a traced value of the same trace as this one."""
         raise NotImplementedError
+
+    def filled(self, value: Any) -> Any:
+        """The same, in this one's shape."""
+        return self.constant(value).broadcast_to(self.shape)
 
     def updated(self, result: Any) -> Any:
         """What `self += ...` and the like leave in `self`'s name."""

@@ -5,6 +5,7 @@ from typing import Any
 import attrs
 
 from ..component import Array
+from ..lang import digits
 from .base import Layout
 
 
@@ -24,6 +25,9 @@ class Im2col(Layout):
 
     Its rows go by channel, and then by the window's row and column. So `weights.reshape(filters, -1)` times it is the
     convolution, of shape (..., filters, places). The padding is zeros.
+
+    With `channels_last`, they go by the window's row and column, and then by channel, to suit
+    `weights.transpose(0, 2, 3, 1)`. If the images' channels are contiguous too, they are loaded as vectors.
     """
 
     images: Array
@@ -31,6 +35,7 @@ class Im2col(Layout):
     stride: tuple[int, int] = _pair("stride", 1, default=1)
     padding: tuple[int, int] = _pair("padding", 0, default=0)
     dilation: tuple[int, int] = _pair("dilation", 1, default=1)
+    channels_last: bool = attrs.field(default=False, kw_only=True)
 
     @property
     def places(self) -> tuple[int, int]:
@@ -50,7 +55,10 @@ class Im2col(Layout):
 
     def element(self, *index: Any) -> Any:
         *batch, row, place = index
-        (height, width), across = self.window, self.places[1]
-        taps, places = (row // width % height, row % width), (place // across, place % across)
+        channels, places = self.images.shape[-3], digits(place, self.places)
+        if self.channels_last:
+            *taps, channel = digits(row, (*self.window, channels))
+        else:
+            channel, *taps = digits(row, (channels, *self.window))
         y, x = (places[at] * self.stride[at] + taps[at] * self.dilation[at] - self.padding[at] for at in (0, 1))
-        return self.images[(*batch, row // (height * width), y, x)]
+        return self.images[(*batch, channel, y, x)]

@@ -1,68 +1,36 @@
 """The form of `einsum`. Nothing is permuted in memory: a matrix's coordinate is taken apart into its modes' indices."""
 
 import functools
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import attrs
 import numpy as np
 
-from ..lang import Size
 from ..lang.dtypes import DType, i64
 from ..lang.formula import Node
 from ..lang.symbol import Symbol
+from ..lang.tensor import row_major
 from .forms import Form, Matrices, product_sizes
+from .modes import Modes, Strides
 from .subscripts import Labels, Subscripts
 
-LONG_ENOUGH = 64  # elements, from which modes that lie together fill a tile, and the others join the batch
 
-
-@attrs.frozen
-class Modes:
-    """The labels that make up each axis of the matrices, outermost first. Those of size 1 are in none."""
-
-    terms: Sequence[Labels]  # of a, b and the result
-    sizes: dict[str, int]
-    batch: list[Labels]
-    m: Labels
-    n: Labels
-    k: Labels
-
-    @classmethod
-    def of(cls, subscripts: Subscripts, a: Sequence[int], b: Sequence[int], *, merged: bool) -> "Modes":
-        (*terms, result), sizes = subscripts.resolved([a, b])
-        left, right = (
-            [x for x, n in zip(term, shape, strict=True) if n != 1] for term, shape in zip(terms, (a, b), strict=True)
-        )
-        kept = [x for x in result if sizes[x] != 1]
-
-        def free(own: list[str], other: list[str]) -> Labels:
-            modes = "".join(x for x in kept if x not in other)
-            runs = (modes[at:] for at in range(len(modes) + 1))
-            run = next(x for x in runs if x in "".join(own) and x in "".join(kept))
-            return modes[-1:] if not merged else run if math.prod(map(sizes.get, run)) >= LONG_ENOUGH else modes  # type: ignore[arg-type]
-
-        m, n = free(left, right), free(right, left)
-        k = "".join(dict.fromkeys(x for x in left + right if x not in result))
-        return cls((*terms, result), sizes, [x for x in kept if x not in m + n], m, n, k)
-
-    def axes(self, term: int) -> list[Labels]:
-        return [*self.batch, *[(self.m, self.k), (self.k, self.n), (self.m, self.n)][term]]
-
-    def index(self, term: int, shape: Sequence[int], indices: Any, digit: Any) -> tuple[list[Any], list[int]]:
-        """Where a matrices' element lies in an array of a term's labels; and their shape. Batches broadcast."""
-        own = {x: n for x, n in zip(self.terms[term], shape, strict=True) if n != 1}
-        sizes = own if term == 2 else self.sizes | dict.fromkeys(set(self.batch) - own.keys(), 1)
-        extents = [[sizes.get(x, 1) for x in axis] for axis in self.axes(term)]
-        whole = [math.prod(each) for each in extents]
-        found = {
-            x: digit(coordinate, max(math.prod(each[at + 1 :]), 1), each[at]) if len(axis) > 1 else coordinate
-            for axis, each, coordinate in zip(self.axes(term), extents, indices(whole), strict=True)
-            for at, x in enumerate(axis)
-        }
-        return [found[x] if n != 1 else 0 for x, n in zip(self.terms[term], shape, strict=True)], whole
+def _strides(x: Symbol, term: Labels) -> Strides:
+    """Those of the first array of its full size that it reads; failing that, as if it were contiguous."""
+    formula = x.graph.formula(x)
+    views = (attrs.evolve(formula, outputs=(number,)).view(x.shape) for number in formula.free_reads)
+    whole = (
+        view.strides
+        for view in views
+        if view is not None and all(s or n == 1 for n, s in zip(x.shape, view.strides, strict=True))
+    )
+    strides: Strides = {}
+    for label, extent, stride in zip(term, x.shape, next(whole, row_major(x.shape)), strict=True):
+        if extent != 1:
+            strides[label] = strides.get(label, 0) + stride
+    return strides
 
 
 @attrs.frozen
@@ -77,17 +45,22 @@ class Contraction(Form):
         (*_, result), sizes = self.subscripts.resolved([a.shape, b.shape])
         return a.graph.accumulator(dtype, [sizes[x] for x in result], number)
 
-    def matrices(self, a: Symbol, b: Symbol, elementwise: bool) -> Matrices:
-        graph, modes = a.graph, Modes.of(self.subscripts, a.shape, b.shape, merged=elementwise)
-        result, zero = modes.terms[2], graph.constant(0, i64)
-        size = functools.cache(lambda n, whose: graph.symbol(Size(n)).node)
+    def _modes(self, a: Symbol, b: Symbol, place: Symbol | None, ordered_k: bool) -> tuple[Modes, Labels]:
+        """And the order that the result is staged in, if it is."""
+        modes = Modes.of(self.subscripts, a.shape, b.shape)
+        if place is None:
+            return modes.single, ""
+        strides = list(map(_strides, (a, b, place), modes.terms))
+        if staged := modes.staging(strides):
+            strides[2] = dict(zip(staged, row_major([modes.sizes[x] for x in staged]), strict=True))
+        return modes.fitted(strides, ordered_k), staged
 
-        def digit(coordinate: Symbol, step: int, count: int) -> Symbol:
-            numbers = (size(n, (coordinate.node, step, at)) for at, n in enumerate((step, count)))
-            return Symbol(graph, graph.add(Node("digit", i64, (coordinate.node, *numbers))), coordinate.shape)
+    def matrices(self, a: Symbol, b: Symbol, place: Symbol | None, ordered_k: bool) -> Matrices:
+        graph, (modes, staged) = a.graph, self._modes(a, b, place, ordered_k)
+        result, zero = modes.terms[2], graph.constant(0, i64)
 
         def matricised(term: int, x: Symbol) -> Symbol:
-            index, shape = modes.index(term, x.shape, graph.indices, digit)
+            index, shape = modes.index(term, x.shape, graph.indices)
             product_sizes([*shape, 1], [1])  # which refuses an axis that is too long
             return x.at(list(map(graph.symbol, index)), shape)
 
@@ -107,15 +80,15 @@ class Contraction(Form):
             )
             return matricised(2, x).rewritten(own) if fits else None
 
-        return Matrices(functools.partial(matricised, 0), functools.partial(matricised, 1), stored)
+        order = tuple(sorted(range(len(result)), key=lambda at: staged.find(result[at]))) if staged else ()
+        return Matrices(functools.partial(matricised, 0), functools.partial(matricised, 1), stored, staged=order)
 
     def reference(self, a: Any, b: Any) -> tuple[Callable[[Any], Any], ...]:
-        modes = Modes.of(self.subscripts, a.shape, b.shape, merged=False)
+        modes = Modes.of(self.subscripts, a.shape, b.shape).single
         result = modes.terms[2]
 
         def matricised(term: int, x: Any) -> Any:
-            indices = functools.partial(np.indices, sparse=True)
-            index, shape = modes.index(term, x.shape, indices, lambda at, step, count: at // step % max(count, 1))
+            index, shape = modes.index(term, x.shape, functools.partial(np.indices, sparse=True))
             return x[None][np.zeros(shape, int), *index]
 
         def shown(x: Any) -> Any:

@@ -130,7 +130,7 @@ class Factors:
         values = (x for side in (*self.scalars, *self.coarse) for x in side.values())
         optional = (x for x in (self.condition, self.product, self.failure) if x is not None)
         retry = self.retry.symbols if self.retry else []
-        return [*planes, *values, *self.ranges[0], *self.ranges[1], *optional, *retry]
+        return [*planes, *values, *self.ranges[0], *self.ranges[1], *self.matrices.slices, *optional, *retry]
 
     def inlined(self, x: Symbol) -> Symbol:
         """With `product` in place of the accumulator."""

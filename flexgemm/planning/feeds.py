@@ -7,16 +7,24 @@ from typing import Any
 
 import attrs
 
+from ..kernels.boxes import vector_bytes
 from ..kernels.coarse import Coarse
+from ..kernels.gathering import Gathered
+from ..kernels.group import grid
 from ..kernels.order import Reach
 from ..kernels.register_routes import Inlined, Unpacked
-from ..kernels.routes_in import Gathered, TmaIn
+from ..kernels.routes_in import AsyncIn, TmaIn
 from ..kernels.schedule import Schedule
 from ..kernels.stages import Factor
 from ..lang import Size, Tensor, TileLayout
+from ..lang.isa.threads import WARP
 from .panels import Window, packed_bytes
 from .problem import Matrix, Problem
 from .routing import coarse_layouts, cuts_boxes, direct_route, inlined, tile_layouts
+from .runs import zero_keeping_source
+from .scheduling.budgets import waiting_registers
+
+HOT_BYTES, HOT_RESULTS = 2**14, 2**20
 
 
 @attrs.frozen(eq=False)
@@ -56,17 +64,60 @@ class Feed:
 
     def _routes(self, views: Sequence[Tensor | None], *, rounding: bool = True) -> list[Any]:
         options = {"rounding": rounding and not self.is_coarse, "shared": not self.is_coarse}
-        pairs = zip(views, self.layouts, strict=True)
+        pairs, options["sliding"] = zip(views, self.layouts, strict=True), bool(self.problem.slices)
         routes = [direct_route(view, layout, self.schedule, self.side, **options) for view, layout in pairs]
+        if self.schedule.loop == "multistage" and self._is_hot:
+            return [attrs.evolve(x, cached=True) if isinstance(x, AsyncIn) else x for x in routes]
         if cuts_boxes(self.problem, self.schedule, self.side):
             return routes
         return [attrs.evolve(x, rows=None, ends=()) if isinstance(x, TmaIn) else x for x in routes]
+
+    @property
+    def _is_hot(self) -> bool:
+        """Whether it is small, and serves many tiles."""
+        size = math.prod(self.matrix.distinct_shape)
+        return size * self.layouts[0].dtype.itemsize <= HOT_BYTES and math.prod(self.problem.shape) >= HOT_RESULTS
+
+    def _followed(self, plane: int) -> AsyncIn | None:
+        """For a plane that is not a strided array, but is made of vectors."""
+        matrix, size = self.matrix, min(self.matrix.runs[plane], self.schedule.vector)
+        if (
+            self.schedule.loop != "multistage"
+            or self.inner != matrix.inner
+            or size < max(4, matrix.dtypes[plane].itemsize)
+        ):
+            return None
+        return AsyncIn(self.layouts[plane], matrix.formula.only(plane), tuple(map(Size, matrix.shape[-2:])), size, True)
+
+    def _gathered(self, first: int, count: int) -> Gathered:
+        matrix, schedule, layouts = self.matrix, self.schedule, tuple(self.layouts[first : first + count])
+        formula, shape = matrix.formula.only(first * matrix.rounds, count * matrix.rounds), matrix.shape[-2:]
+        route = Gathered(layouts, formula, tuple(map(Size, shape)))
+        if schedule.vector == 1 or self.is_coarse:
+            return route
+        arrays = [formula.arguments[formula.nodes[number].detail] for number in formula.free_reads]
+        whole = self.inner == matrix.inner and all(x.whole for x in arrays)
+        if (array := zero_keeping_source(formula, matrix.shape)) is not None:
+            whole = vector_bytes(array, self.inner) == 16 and shape[self.inner] * array.dtype.itemsize % 16 == 0
+            rest = attrs.evolve(formula.given(formula.free_reads, 0), arguments=())
+            route = attrs.evolve(route, formula=rest, array=attrs.evolve(array.generalised(self.inner), whole=whole))
+        read, made = [x.dtype.itemsize for x in arrays], [x.dtype.itemsize for x in layouts]
+        vector = 16 // max(read + made) if whole else max(4 // max(made), 1)
+        # The sides share the spare registers by their sizes, and each thread must have a part of the tile.
+        threads, registers = WARP * schedule.team_warps, sum(max(size, 4 * (not whole)) for size in read) / 4
+        fits = (
+            0
+            < registers * sum(schedule.tile[:2]) * schedule.tile[2] / threads
+            <= waiting_registers(self.problem, schedule)
+        )
+        ahead = schedule.stages > 1 and fits and math.prod(grid(threads, layouts[0], vector)) == threads
+        return attrs.evolve(route, vector=vector, ahead=ahead)
 
     @functools.cached_property
     def direct(self) -> list[Any]:
         """For each plane, the route from the caller's own memory, if there is one."""
         if self.is_coarse or (source := inlined(self.problem, self.schedule, self.side)) is None:
-            return self._routes(self.matrix.views)
+            return [route or self._followed(plane) for plane, route in enumerate(self._routes(self.matrix.views))]
         (route,) = self._routes([source.view], rounding=False)
         depth = Size(self.problem.k) if self.problem.k % self.schedule.tile[2] else None
         return [
@@ -79,18 +130,20 @@ class Feed:
 
     def contents(self, panel: Window) -> tuple[Matrix, int, Window, Reach | None]:
         """All that decides what is packed for this part of the product."""
-        return self.matrix, self.inner, panel.side(self.side, self.matrix), None if self.problem.grain else self.reach
+        return self.matrix, self.inner, panel.side(self.side, self.matrix), self.reach
 
     def bytes(self, panel: Window) -> int:
         """Of workspace, for this part of the product."""
         return packed_bytes(self.matrix, self.inner, panel.side(self.side, self.matrix)) if self.is_packed else 0
 
     def routes(self, packed: Sequence[Tensor] | None) -> tuple[Any, ...]:
-        matrix, routes = self.matrix, []
-        for plane, route in enumerate(self.direct if packed is None else self._routes(packed)):
-            formula = matrix.formula.only(plane * matrix.rounds, matrix.rounds)
-            route = route or Gathered(self.layouts[plane], formula, *map(Size, matrix.shape[-2:]))
-            routes.append(Coarse(route, matrix.block, math.gcd(formula.block(-2), 256)) if self.is_coarse else route)
+        matrix, routes = self.matrix, self.direct if packed is None else self._routes(packed)
+        if not any(routes) and self.schedule.stages and not self.is_coarse:
+            return (self._gathered(0, len(routes)),)
+        routes = [route or self._gathered(plane, 1) for plane, route in enumerate(routes)]
+        if self.is_coarse:
+            alike = (math.gcd(matrix.formula.only(plane).block(-2), 256) for plane in range(len(routes)))
+            return tuple(Coarse(route, matrix.block, rows) for route, rows in zip(routes, alike, strict=True))
         return tuple(routes)
 
 

@@ -22,9 +22,9 @@ class Matrices:
     stored: Callable[[Symbol], Symbol | None]  # None if it has not the result's axes
     in_order: bool = False  # the result's axes are theirs, and all of it is computed
     groups: Symbol | None = None  # see `Problem` for these two
-    grain: int = 0
-    present: Symbol | None = None  # the elements of `left`'s result that exist; see `Pattern`
-    k_range: tuple[Symbol, ...] = ()
+    slices: tuple[Symbol, ...] = ()
+    member: "Member | None" = None
+    staged: tuple[int, ...] = ()  # if given, the result is first stored in the workspace, with its axes in this order
 
 
 @attrs.frozen
@@ -45,8 +45,11 @@ class Form:
         batch, m, n, _ = product_sizes(a.shape, b.shape)
         return a.graph.accumulator(dtype, (*batch, m, n), number)[self._kept(a, b, 0)]
 
-    def matrices(self, a: Symbol, b: Symbol, elementwise: bool) -> Matrices:
-        """`elementwise` says that the epilogue neither reduces the product nor combines its columns."""
+    def matrices(self, a: Symbol, b: Symbol, place: Symbol | None, ordered_k: bool) -> Matrices:
+        """`place` is where the first result goes; or None if the epilogue reduces the product, or combines columns.
+
+        `ordered_k` says that the operator may tell which k a term has, so that the order of K is not free.
+        """
         rank, in_order = len(product_sizes(a.shape, b.shape)[0]) + (a.ndim > 1) + (b.ndim > 1), min(a.ndim, b.ndim) > 1
 
         def stored(x: Symbol) -> Symbol | None:
@@ -61,6 +64,17 @@ class Form:
 
     def _kept(self, a: Any, b: Any, otherwise: int | None) -> tuple[Any, ...]:
         return ..., *(slice(None) if x.ndim > 1 else otherwise for x in (a, b))
+
+
+@attrs.frozen
+class Member(Form):
+    """A product of a `grouped_matmul`. Its method depends on the whole group, and must take one pass."""
+
+    has_few_results: bool
+    repays_splitting: bool
+
+    def matrices(self, a: Symbol, b: Symbol, place: Symbol | None, ordered_k: bool) -> Matrices:
+        return attrs.evolve(Form.matrices(self, a, b, place, ordered_k), member=self)
 
 
 def _same(x: Any) -> Any:

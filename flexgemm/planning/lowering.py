@@ -10,13 +10,14 @@ import numpy as np
 
 from ..backends import Target
 from ..kernels.folding import Folding, fold
+from ..kernels.gathering import Gathered
 from ..kernels.merging import Merging
 from ..kernels.multistage import multistage
 from ..kernels.order import Banded, Clipped, Conditional, Panel, Rounds, Skipping
 from ..kernels.packing import Packing, pack
-from ..kernels.ragged import LISTERS, Listing, Ragged, list_tiles
+from ..kernels.ragged import LISTERS, Listing, Ragged, Sliced, list_tiles
 from ..kernels.register_routes import Inlined, Unpacked
-from ..kernels.routes_in import AsyncIn, Gathered, TmaIn
+from ..kernels.routes_in import AsyncIn, TmaIn
 from ..kernels.routes_out import Partials, PredicatedOut, TmaOut
 from ..kernels.scattering import THREADS, WAYS, Combining, combine, merge
 from ..kernels.schedule import Schedule
@@ -122,8 +123,14 @@ class _Lowering:
             self.launches.append(launch(function, int(blocks), *arguments))
 
     def fold(self, step: Fold, condition: Formula | None = None) -> None:
+        if (view := step.transposed_place) is not None:
+            return self.pack([Packing.permuting(step.terms, [view])], condition)
         job = Folding.of(step.terms, step.monoid, step.place, step.shape, step.into)
         self.launch(fold, job.blocks, max(job.results, job.count), job, condition, self.target.has_tma)
+
+    def pack(self, packings: Sequence[Packing], condition: Formula | None) -> None:
+        items, blocks = sum(job.items for job in packings), sum(job.blocks for job in packings)
+        self.launch(pack, blocks, items, tuple(packings), condition, self.target.has_tma)
 
     def sort(self, step: Sort) -> None:
         keys, count, length = step.keys, len(step.into), 1
@@ -157,8 +164,7 @@ class _Lowering:
         for number, panel in enumerate(panels):
             packings = [] if number or problem.alarm is None else [self._clearing(problem.alarm)]
             routes = [x.routes(self.room.planes(x, panel, packings) if x.is_packed else None) for x in feeds]
-            items, blocks = sum(job.items for job in packings), sum(job.blocks for job in packings)
-            self.launch(pack, blocks, items, tuple(packings), problem.condition, self.target.has_tma)
+            self.pack(packings, problem.condition)
             self._main_loop(feeds[:2], panel, whole, sides(feeds, routes), results)
             if number == 0:
                 words = _described(feeds, routes, results)
@@ -223,6 +229,7 @@ class _Lowering:
             order = Clipped(order, tuple(map(Size, panel.first)), tuple(map(Size, stops)))
         elif panel != whole:
             order = Panel(order, tuple(map(Size, panel.first)), (Size(whole.shape[-2]), Size(whole.shape[-1])))
+        order = Sliced(order, problem.slices) if problem.slices else order
         order = Skipping(order, tuple(feed.reach for feed in feeds)) if any(problem.k_ranges) else order
         order = order if rounds == 1 else Rounds(order, rounds)
         order = order if problem.condition is None else Conditional(order, problem.condition)

@@ -14,6 +14,7 @@ from ..kernels.packing import Packing
 from ..lang import Tensor, ceil_div, round_up
 from ..lang.graph import Graph
 from .problem import Matrix
+from .runs import by_modes
 
 MAX_PANELS = 1024
 
@@ -71,8 +72,10 @@ def packed(
         for turn in range(matrix.rounds)
     )
     first = part.first if part.shape != matrix.distinct_shape[:-1] else ()
-    if 0 not in matrix.shape:
+    if 0 not in matrix.shape and (first or reach):
         packings.append(Packing.of(matrix.formula, targets, (matrix.inner, inner), first, reach))
+    elif 0 not in matrix.shape:
+        packings.append(Packing.permuting(*by_modes(matrix.formula, matrix.shape, targets)))
     return [_in_place_of(matrix, part, buffer) for buffer in buffers]
 
 

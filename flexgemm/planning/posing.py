@@ -27,7 +27,7 @@ from .problem import Job
 from .results import results
 from .spec import Spec
 from .tracing import returned, symbolic
-from .variants import Pattern, variants
+from .variants import Pattern, variants, written_out
 
 
 @attrs.frozen
@@ -36,6 +36,7 @@ class Posed:
     written: tuple[Tensor, ...]  # the arrays that the results go to
     duals: tuple[bool, ...]  # for each result, whether it takes two of them
     several: bool  # the epilogue returns a tuple
+    uses_sizes: bool  # the user's code may have, so that other sizes would give other formulas
 
     def assembled(self, arrays: Sequence[Any]) -> Any:
         """What the call returns, given new arrays for those that are written."""
@@ -67,17 +68,29 @@ def pose(
 
     names = [f"out[{at}]" if several else "out" for at in range(len(values))]
     found = results(spec, values, len(extras), types.result, out, names, free_slot)
-    matrices = form.matrices(a, b, _is_elementwise(values, acc))
+    matrices = form.matrices(
+        a, b, found.stores[0].place if _is_elementwise(values, acc) else None, not operator.is_product
+    )
+    if matrices.staged and spec.workspace is None:
+        found.stage(matrices.staged)
+    if matrices.slices and operator.group > 1:
+        raise TypeError(f"{type(operator).__name__} packs K in words, so its groups cannot lie along K")
     a, a_pattern, a_codes = _as_matrices(matrices.left, a, a_pattern, a_codes)
-    if (present := matrices.present) is not None:
-        a_pattern = Pattern("a ragged K", present & a_pattern.present if a_pattern else present, matrices.k_range)
     b, b_pattern, b_codes = _as_matrices(matrices.right, b, b_pattern, b_codes)
     batch = product_sizes(a.shape, b.shape)[0]
     plain = Factors(a, b, batch, acc.shape, matrices, operator, identity, types, (a_codes, b_codes))
-    factors = with_method(spec, plain, target, dense=not (a_pattern or b_pattern))
-    steps = arrange(variants(factors, (a_pattern, b_pattern), target.capability), found.stores)
+    dense = not (a_pattern or b_pattern)
+    ways = written_out(plain) if dense and not spec.schedule.given else []
+    ways = ways or variants(with_method(spec, plain, target, dense=dense), (a_pattern, b_pattern), target.capability)
+    steps = arrange(ways, found.stores)
     job = Job((*found.before, *steps, *found.after), graph.workspace_bytes)
-    return Posed(job, tuple(found.written), tuple(found.duals), several)
+    return Posed(
+        job,
+        tuple(found.written),
+        tuple(found.duals),
+        several,
+        graph.uses_sizes or not type(operator).__module__.startswith("flexgemm."),
+    )
 
 
 def part_types(operator: Operator, a: Any, b: Any) -> Types:
@@ -129,7 +142,7 @@ def _transformed(x: Symbol, wide: Symbol, transform: Any, name: str) -> Symbol:
         return x
     graph, function = x.graph, symbolic(x.graph, transform, Role.STATIC)
     if getattr(transform, "block", None) is None:
-        result = returned(graph, function(wide), name, x.shape)
+        result = returned(graph, graph.called(function, wide), name, x.shape)
         return result.astype(transformed_type(x.dtype, result.dtype))
     # Each block is computed once, by one thread, into the workspace. Its elements lie side by side there.
     axis, parts = blocks_of(wide, transform, name)
@@ -153,7 +166,7 @@ def _epilogue(acc: Symbol, types: Types, spec: Spec, operands: tuple[Any, ...]) 
     if epilogue is None:
         return [acc], False
     try:
-        result = symbolic(graph, epilogue, Role.STATIC)(acc, *symbolic(graph, operands, Role.OPERAND))
+        result = graph.called(symbolic(graph, epilogue, Role.STATIC), acc, *symbolic(graph, operands, Role.OPERAND))
     except ValueError as error:
         shapes = "".join(f"; operands[{at}] has {getattr(x, 'shape', ())}" for at, x in enumerate(operands))
         raise ValueError(f"{error}. In the epilogue, acc has shape {acc.shape}{shapes}") from error

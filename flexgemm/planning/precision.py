@@ -13,11 +13,13 @@ from ..operators import Operator, Ozaki, Product, Promoted, ScaledSplit, Split, 
 from ..operators.interleaved import InterleavedProduct
 from ..operators.ozaki import MAX_DEPTH
 from .factors import Factors, k_block, rows_by_k
+from .forms import Member
 from .spec import Spec
 
 # The terms, and the least of M and N, from which splitting repays its launches and its passes over the operands.
 SPLIT_FROM = 2**25, 96
 SCALED_SPLIT_FROM = 2**32, 512
+GROUP_SPLIT_FROM = 2**26  # terms. A group's operands are split as they are gathered
 # Under this M N / (M + N), multiply-add wins in a batch, which fills the GPU, or if the planes would not stay in L2.
 THIN_BATCHED, THIN_UNCACHED, CACHED = 160, 80, 2**22
 SPLIT_CAPABILITIES = 80, 90  # consumer GPUs' tensor cores never repay it
@@ -29,17 +31,23 @@ LONG = {f32: 64, f64: 1024, tf32: 1024, **dict.fromkeys(HALVES, 2**17)}
 LONG_SPLIT, LONG_DOUBLE = 2**13, 2**17  # the K past which the second level is compensated: `Split`'s, and float64's
 
 
+def member(results: float, terms: float) -> Member:
+    """The form for the products of a group that has so many in all."""
+    return Member(bool(results < FEW), bool(terms >= GROUP_SPLIT_FROM and terms >= 100 * results))
+
+
 def with_method(spec: Spec, plain: Factors, target: Target, *, dense: bool) -> Factors:
     """With the operator and the types that do the work. `dense` says that no element is absent."""
     if type(plain.operator) is not Product:
         return plain
-    factors = _unscaled(plain) if dense else plain
+    factors = _unscaled(plain) if dense and not plain.matrices.slices else plain
     a, b = (dtypes.part(x.dtype) for x in (factors.a, factors.b))
     operator, types = factors.operator, factors.types
-    if a in FP8 and b in FP8 and target.capability >= 89 and spec.schedule.core != "scalar":
+    along_k = spec.schedule.core != "scalar" and not plain.matrices.slices  # as tiles of fp8 and tf32 must run
+    if a in FP8 and b in FP8 and target.capability >= 89 and along_k:
         types = attrs.evolve(types, factor=a)
         operator = operator if spec.precision == "native" else Promoted()
-    elif types.factor == f32 and spec.precision == "tf32" and spec.schedule.core != "scalar":
+    elif types.factor == f32 and spec.precision == "tf32" and along_k:
         types = attrs.evolve(types, factor=tf32)
         operator = Promoted() if _has_few_results(factors) and factors.sizes[2] > LONG[tf32] else operator
     elif types.factor in HALVES and spec.precision != "native" and factors.sizes[2] > LONG[types.factor]:
@@ -98,17 +106,20 @@ def _single(spec: Spec, factors: Factors, capability: int) -> Operator:
         terms >= least and min(m, n) >= size and k >= 64 and capability in SPLIT_CAPABILITIES
         for least, size in (SPLIT_FROM, SCALED_SPLIT_FROM)
     )
+    if group := factors.matrices.member:
+        pays, scaling_pays = group.repays_splitting and capability in SPLIT_CAPABILITIES, False
     if not _splits(spec.schedule, pays):
         return _multiply_add(factors)
     # Rows' scales will not do for a tangent, which has its own, nor for groups along K.
     duals = any(dtypes.is_dual(x.dtype) for x in (factors.a, factors.b))
-    scaled = spec.precision == "high" and not (duals or factors.matrices.grain) and (scaling_pays or not pays)
+    scaled = spec.precision == "high" and not (duals or group or factors.matrices.slices) and (scaling_pays or not pays)
     return (ScaledSplit if scaled else Split)(compensated=_has_few_results(factors) and k > LONG_SPLIT)
 
 
 def _double(spec: Spec, factors: Factors, rates: Rates, dense: bool) -> Operator:
     (m, n, k), core = factors.sizes, spec.schedule.core
-    if spec.precision != "highest" and k <= MAX_DEPTH and len(factors.sums) == 1 and not factors.matrices.grain:
+    is_whole = not (factors.matrices.slices or factors.matrices.member)
+    if spec.precision != "highest" and k <= MAX_DEPTH and len(factors.sums) == 1 and is_whole:
         double, byte = 2e-12 / (DOUBLE_SHARE * rates.dmma), 1e-12 / (BYTE_SHARE * rates.wgmma)  # seconds a term
         saved = m * n * k * (double - Ozaki().moduli * byte) - (m + n) * k * OZAKI_OPERAND - m * n * OZAKI_RESULT
         if _splits(spec.schedule, math.prod(factors.batch) * saved > OZAKI_LAUNCHES):
@@ -133,4 +144,6 @@ def _multiply_add(factors: Factors) -> Operator:
 
 def _has_few_results(factors: Factors) -> bool:
     m, n, _ = factors.sizes
+    if factors.matrices.member:
+        return factors.matrices.member.has_few_results
     return math.prod(factors.batch) * m * n < FEW or min(m, n) <= 16

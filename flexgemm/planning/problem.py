@@ -6,13 +6,14 @@ from typing import Any
 
 import attrs
 
-from ..kernels.boxes import Boxes
+from ..kernels.boxes import Boxes, vector_bytes
 from ..kernels.scattering import Combining
 from ..lang import Tensor, round_up
 from ..lang.dtypes import BYTES, FP8, HALVES, DType, c128, f32, f64, i32, tf32
 from ..lang.formula import Formula
 from ..lang.monoids import Monoid
 from ..operators import Operator, Types
+from .runs import run_bytes
 
 
 @attrs.frozen
@@ -50,6 +51,23 @@ class Matrix:
     @property
     def dtypes(self) -> tuple[DType, ...]:
         return self.formula.dtypes[:: self.rounds]
+
+    @functools.cached_property
+    def runs(self) -> tuple[int, ...]:
+        """For each plane that is read, but is not a strided array, the bytes of its vectors along `inner`; or 0."""
+        irregular = (view is None and self.rounds == 1 for view in self.views)
+        return tuple(
+            x and run_bytes(self.formula.only(at), self.shape, self.inner - 2) for at, x in enumerate(irregular)
+        )
+
+    @property
+    def is_copyable(self) -> bool:
+        """Whether `cp.async` can load it."""
+        sizes = (
+            run if view is None else vector_bytes(view, self.inner)
+            for view, run in zip(self.views, self.runs, strict=True)
+        )
+        return min(sizes) >= 4
 
     @functools.cached_property
     def source(self) -> Source | None:
@@ -105,7 +123,8 @@ class Problem:
     # The sizes of groups of rows. Each product of the batch is then computed for its own group alone. Its tiles start
     # at any row, so A's run along K.
     groups: Formula | None = None
-    grain: int = 0  # if not 0, the products share out K, in multiples of this; A's range says how
+    # Or where each product's own slice of K starts and stops. That may be anywhere, so all tiles run along their rows.
+    slices: Formula | None = None
 
     @property
     def accumulator(self) -> DType:
@@ -132,7 +151,7 @@ class Problem:
     @property
     def formulas(self) -> tuple[Formula, ...]:
         places = (*(result.formula for result in self.results), *(reduction.place for reduction in self.reductions))
-        optional = (*self.k_ranges, self.condition, self.groups)
+        optional = (*self.k_ranges, self.condition, self.groups, self.slices)
         return (
             self.epilogue,
             self.a.formula,
@@ -149,7 +168,7 @@ class Problem:
         types, total = {*self.a.dtypes, *self.b.dtypes}, self.accumulator
         families = [{dtype} for dtype in HALVES] + [set(FP8)] * (self.types.factor in FP8)
         families += [{f32}] * (self.types.factor == tf32)
-        if not self.operator.tensor_cores:
+        if not self.operator.tensor_cores or (self.slices and types & {f32, *BYTES, *FP8}):  # those must run along K
             return ()
         if (total == f32 and any(types <= family for family in families)) or (total == i32 and types <= set(BYTES)):
             return "wgmma", "mma"
@@ -158,7 +177,8 @@ class Problem:
     @property
     def is_divisible(self) -> bool:
         """Whether the sums over parts of K can simply be added."""
-        return self.operator.is_product and self.operator.rounds == 1 and not (self.operator.extras or self.groups)
+        operator = self.operator
+        return operator.is_product and operator.rounds == 1 and not (operator.extras or self.groups or self.slices)
 
     def sides(self, swap: bool) -> tuple[Matrix, Matrix]:
         """The operands that supply a tile's rows, and its columns."""
@@ -178,6 +198,16 @@ class Fold:
     @property
     def formulas(self) -> tuple[Formula, ...]:
         return self.terms, self.place
+
+    @property
+    def transposed_place(self) -> Tensor | None:
+        """The array that it stores to, if it reads a whole one that runs along another axis."""
+        terms, axes = self.terms, {axis for axis, extent in enumerate(self.shape, -len(self.shape)) if extent > 1}
+        if self.monoid or len(terms.outputs) > 1 or not any(terms.axes(read) >= axes for read in terms.free_reads):
+            return None
+        return (
+            None if terms.nearest_axis(axes) in (None, self.place.nearest_axis(axes)) else self.place.view(self.shape)
+        )
 
 
 @attrs.frozen
@@ -204,7 +234,7 @@ class Job:
     def operations(self) -> int:
         """A measure of the work, in which a product's sizes are rounded up to 32, and a term of a fold counts 32."""
         products = (
-            (x.count, *(round_up(n, 32) for n in (*x.shape[-2:], x.k or 1)))
+            (1 if x.slices else x.count, *(round_up(n, 32) for n in (*x.shape[-2:], x.k or 1)))
             for x in self.steps
             if isinstance(x, Problem)
         )

@@ -9,14 +9,12 @@ import attrs
 import numpy as np
 
 from ..component import Array, Component
-from ..lang import Long, round_up
-from ..lang.dtypes import INTEGERS, DType, i64, u64
+from ..lang import Long
+from ..lang.dtypes import INTEGERS, DType, i32, i64, u64
 from ..lang.formula import Node
 from ..lang.symbol import Symbol
 from ..layouts import Layout
 from .forms import Form, Matrices, product_sizes
-
-GRAIN = 128  # the deepest stage that the planner needs
 
 # While a ragged product is traced: each row's group, as a column, and the number of groups.
 _GROUPS: ContextVar[tuple[Symbol, int]] = ContextVar("groups")
@@ -98,7 +96,7 @@ class RaggedRows(_Ragged):
                 by_row.add(derived)
         if any(x.tensor.shape[:1] != (rows,) for x in by_row):
             raise ValueError("the epilogue of ragged_matmul can reduce along each row, but not across rows")
-        slow, fast = graph.nodes[groups.node], Node("coordinate", i64, (), -3)
+        slow, fast = graph.nodes[groups.broadcast_to((rows, 2)).node], Node("coordinate", i64, (), -3)
         for value in values:
             if value.shape[:1] == (rows,) and (value.ndim > 1 or graph.derived_in(value) & by_row):
                 inside = groups[:, 0][:, *[None] * (value.ndim - 1)] < Long(count)
@@ -108,7 +106,7 @@ class RaggedRows(_Ragged):
             results.append(value)
         return results
 
-    def matrices(self, a: Symbol, b: Symbol, elementwise: bool) -> Matrices:
+    def matrices(self, a: Symbol, b: Symbol, place: Symbol | None, ordered_k: bool) -> Matrices:
         def own(node: Node) -> Node:
             return node._replace(args=(a.graph.coordinate(-3), *node.args)) if node.op == "accumulator" else node
 
@@ -120,8 +118,6 @@ class RaggedRows(_Ragged):
 
 @attrs.frozen
 class RaggedDepth(_Ragged):
-    """Both operands are spread along K, so that each group starts a stage, and absent elements end its last."""
-
     def tracing(self, a: Symbol, b: Symbol) -> contextlib.AbstractContextManager[None]:
         self._check(a, b, b.ndim == 2)
         return contextlib.nullcontext()
@@ -131,20 +127,7 @@ class RaggedDepth(_Ragged):
             raise TypeError("with groups along K, an operator cannot return more than its sums, such as a witness")
         return a.graph.accumulator(dtype, (len(self.sizes), len(a), b.shape[-1]), number)
 
-    def matrices(self, a: Symbol, b: Symbol, elementwise: bool) -> Matrices:
-        graph, count, total = a.graph, len(self.sizes), len(b)
-        starts = _before(sizes := self._clamped(total))
-        sizes = np.clip(Long(total) - starts, 0, sizes)
-        firsts, depth = _before(round_up(sizes, GRAIN)), round_up(total + count * (GRAIN - 1), GRAIN)
-        into = graph.indices((depth, count))[0] - firsts
-        sources = np.where((into >= 0) & (into < sizes), starts + into + 1, 0).sum(1) - 1  # -1 reads as zero
-        (group, i, k), (_, down, j) = (graph.indices((count, *x)) for x in ((len(a), depth), (depth, b.shape[1])))
-        whole = (count, len(a), depth)
-        return Matrices(
-            lambda x: x[i, sources[k]].broadcast_to(whole),
-            lambda x: x[sources[down], j],
-            lambda x: x if x.ndim == 3 else None,
-            grain=GRAIN,
-            present=(sources[k] >= 0).broadcast_to(whole),
-            k_range=(firsts[group], (firsts + sizes - 1)[group]),
-        )
+    def matrices(self, a: Symbol, b: Symbol, place: Symbol | None, ordered_k: bool) -> Matrices:
+        starts, batch = _before(sizes := self._clamped(len(b))), (len(self.sizes), *a.shape)
+        ends = tuple(np.minimum(x, Long(len(b))).converted(i32) for x in (starts, starts + sizes))
+        return Matrices(lambda x: x.broadcast_to(batch), lambda x: x, lambda x: x if x.ndim == 3 else None, slices=ends)

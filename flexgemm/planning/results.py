@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import attrs
+import numpy as np
 
 from ..component import Role
 from ..lang import Slot, Tensor, dtypes, pairs
@@ -15,7 +16,7 @@ from ..lang.graph import Graph
 from ..lang.symbol import Symbol
 from ..layouts import Layout, Scatter
 from .passes import pieces
-from .problem import Step
+from .problem import Fold, Step
 from .scattering import scattered
 from .spec import Spec
 from .sweep import Store
@@ -29,6 +30,14 @@ class Results:
     after: list[Step] = attrs.Factory(list)
     written: list[Tensor] = attrs.Factory(list)
     duals: list[bool] = attrs.Factory(list)  # for each result, whether it is two arrays
+
+    def stage(self, order: Sequence[int]) -> None:
+        """Store each in the workspace, with its axes in this order, and copy it from there before any later step."""
+        for at, store in enumerate(self.stores):
+            graph, shape = store.place.graph, store.shape
+            room = graph.symbol(graph.scratch(store.place.dtype, [shape[axis] for axis in order]))
+            self.stores[at] = Store(store.terms, room := room.transpose(np.argsort(order)))
+            self.after.insert(at, Fold(graph.formula(room), None, graph.formula(store.place), shape, shape))
 
 
 def results(

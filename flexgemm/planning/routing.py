@@ -18,15 +18,24 @@ from ..lang.fragment import STRIP
 from .problem import Matrix, Problem, Source
 
 
-def tile_inner(matrix: Matrix, schedule: Schedule) -> int:
-    """Tiles keep their operand's contiguous axis, except that the tensor cores can transpose only 16-bit elements."""
-    return 1 if schedule.core in ("wgmma", "mma") and matrix.dtypes[0].itemsize != 2 else matrix.inner
+def tile_axis(problem: Problem, operand: int) -> int:
+    """Tiles keep their operand's contiguous axis, unless groups would have them start anywhere along it."""
+    return 0 if problem.slices else 1 if problem.groups and not operand else problem.sides(False)[operand].inner
+
+
+def tile_inner(problem: Problem, schedule: Schedule, side: int) -> int:
+    """The tensor cores can transpose only 16-bit elements."""
+    if schedule.core in ("wgmma", "mma") and problem.sides(schedule.swap)[side].dtypes[0].itemsize != 2:
+        return 1
+    return tile_axis(problem, side ^ schedule.swap)
 
 
 def inlined(problem: Problem, schedule: Schedule, side: int) -> Source | None:
     """What a side is made from in registers; None if it takes another route."""
     matrix = problem.sides(schedule.swap)[0]
-    if side or not schedule.inline or (matrix.views[0] is not None and tile_inner(matrix, schedule) == matrix.inner):
+    if side or not schedule.inline or problem.slices or tile_axis(problem, schedule.swap) != matrix.inner:
+        return None
+    if matrix.views[0] is not None and tile_inner(problem, schedule, side) == matrix.inner:
         return None
     source = matrix.source
     unpacks = schedule.core in ("wgmma", "mma") and matrix.dtypes[0] in HALVES and schedule.tile[2] % 32 == 0
@@ -36,7 +45,7 @@ def inlined(problem: Problem, schedule: Schedule, side: int) -> Source | None:
 def tile_layouts(problem: Problem, schedule: Schedule, side: int) -> list[TileLayout]:
     matrix, (rows, depth) = problem.sides(schedule.swap)[side], (schedule.tile[side], schedule.tile[2])
     if (source := inlined(problem, schedule, side)) is None:
-        inner = tile_inner(matrix, schedule)
+        inner = tile_inner(problem, schedule, side)
         # A warp of the scalar core reads within one row of such a tile, so a swizzle would only cost it instructions.
         plain = schedule.core == "scalar" and not inner and schedule.shared == Swizzled()
         return [TileLayout(x, (rows, depth), inner, Padded(0) if plain else schedule.shared) for x in matrix.dtypes]
@@ -65,6 +74,7 @@ def direct_route(
     *,
     rounding: bool = True,
     shared: bool = True,
+    sliding: bool = False,
 ) -> TmaIn | AsyncIn | None:
     """wgmma would truncate float32, so TMA rounds it, unless that is left to whatever takes it through registers."""
     if view is None or 0 in view.shape:
@@ -72,9 +82,8 @@ def direct_route(
     if schedule.loop == "multistage":
         return AsyncIn.of(view, layout, schedule.vector)
     tf32 = rounding and schedule.core == "wgmma" and layout.dtype == f32
-    return TmaIn.of(
-        view, layout, schedule.cluster[1 - side] if shared else 1, schedule.cluster[0] if side == 0 else 1, tf32
-    )
+    sharers, spacing = schedule.cluster[1 - side] if shared else 1, schedule.cluster[0] if side == 0 else 1
+    return TmaIn.of(view, layout, sharers, spacing, tf32=tf32, sliding=sliding)
 
 
 def cuts_boxes(problem: Problem, schedule: Schedule, side: int) -> bool:
@@ -93,14 +102,10 @@ def _route_out(result: Matrix, shape: tuple[int, int], schedule: Schedule, ragge
     (view,), (dtype,) = result.views, result.dtypes
     layout = TileLayout(dtype, shape, result.inner ^ schedule.swap)
     if view is None:
-        return PredicatedOut(layout, result.formula, 1, schedule.swap)
+        vector = max(result.runs[0] // dtype.itemsize, 1) if result.inner or not ragged else 1
+        return PredicatedOut(layout, result.formula, min(vector, shape[layout.inner]), schedule.swap)
     whole = has_whole_rows(result) and bool(result.inner or not ragged)
-    tma = (
-        whole
-        and not ragged
-        and schedule.loop == "specialised"
-        and TmaOut.of(view.mT if schedule.swap else view, layout)
-    )
+    tma = whole and schedule.loop == "specialised" and TmaOut.of(view.mT if schedule.swap else view, layout, ragged)
     return tma or PredicatedOut(
         layout, view.generalised(result.inner), 16 // dtype.itemsize if whole else 1, schedule.swap
     )
@@ -127,7 +132,7 @@ def output(problem: Problem, schedule: Schedule, target: Target) -> Output:
         width,
         swap=schedule.swap,
         hopper=target.has_tma,
-        aligned=not (ragged and schedule.swap),
+        ragged=ragged,
         littered=ragged or any(cuts_boxes(problem, schedule, side) for side in (0, 1)),
     )
 
@@ -148,6 +153,6 @@ def staged(problem: Problem, schedule: Schedule, width: int) -> Staged | None:
             continue
         slots = ceil_div(columns, most)
         layout = TileLayout(view.dtype, (rows, round_up(ceil_div(columns, slots), unit)), inner)
-        if slots < schedule.stages and layout.shape[1] <= 256 and (route := TmaIn.of(view, layout, 1, 1, False)):
+        if slots < schedule.stages and layout.shape[1] <= 256 and (route := TmaIn.of(view, layout, 1, 1)):
             return Staged(node, route, slots)
     return None

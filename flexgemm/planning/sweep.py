@@ -99,7 +99,7 @@ def sweep(factors: Factors, stores: list[Store]) -> Problem:
     a, b = map(Side, factors.planes, factors.scalars, factors.coarse)
     ranges = [graph.formula(*ends) if ends else None for ends in factors.ranges]
     as_matrices: Any = factors.matrices.stored
-    groups, first = factors.matrices.groups, as_matrices(stores[0].terms[0])
+    groups, slices, first = factors.matrices.groups, factors.matrices.slices, as_matrices(stores[0].terms[0])
     if first is None or first.shape[:-1] != (*factors.batch, m):
         raise ValueError(
             f"acc has shape {factors.shown}, and is used in one of shape {stores[0].shape}: "
@@ -123,8 +123,8 @@ def sweep(factors: Factors, stores: list[Store]) -> Problem:
 
     places = [(store, as_matrices(store.place)) for store in stores]
     return Problem(
-        a=a.matrix(factors.codes[0]) if groups is None else attrs.evolve(a.matrix(None), inner=1),
-        b=b.matrix(factors.codes[1]),
+        a=a.matrix(None if slices or groups is not None else factors.codes[0]),
+        b=b.matrix(None if slices else factors.codes[1]),
         planes=(tuple(a.planes), tuple(b.planes)),
         scalars=(_formulas(a.scalars), _formulas(b.scalars)),
         scale_names=(tuple(a.coarse), tuple(b.coarse)),
@@ -142,7 +142,7 @@ def sweep(factors: Factors, stores: list[Store]) -> Problem:
             if store.monoid is not None
         ),
         groups=None if groups is None else graph.formula(groups),
-        grain=factors.matrices.grain,
+        slices=graph.formula(*slices) if slices else None,
     )
 
 

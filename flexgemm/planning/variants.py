@@ -1,5 +1,6 @@
 """The ways to compute one product: shortcuts, retries, and what is done about absent elements."""
 
+import math
 from collections.abc import Sequence
 
 import attrs
@@ -10,6 +11,8 @@ from ..lang.dtypes import FLOATS, DType, boolean
 from ..lang.symbol import Symbol
 from ..operators import Operator, OrAnd, Ozaki, Product, Promoted, Semiring
 from .factors import Factors, rows_by_k
+
+TINY_TERMS, TINY_DEPTH, TINY_BATCH = 128, 8, 256
 
 
 @attrs.frozen(eq=False)
@@ -26,12 +29,23 @@ class Pattern:
         return ends.affine_forms(2, ends.outputs) == [[1, 0, 0], [0, 1, 0]]
 
 
+def written_out(plain: Factors) -> list[Factors]:
+    """For a batch of matrices so small that a tile would be nearly empty: each element as a formula of its terms."""
+    (m, n, k), dtype = plain.sizes, plain.types.accumulator
+    tiny = 0 < m * n * k <= TINY_TERMS and k <= TINY_DEPTH and math.prod(plain.batch) >= TINY_BATCH
+    if not (tiny and type(plain.operator) is Product and plain.matrices.in_order):
+        return []
+    a, b = (x.converted(dtypes.like(x.dtype, dtype)) for x in (plain.a, plain.b))
+    terms = [a[..., at, None] * b[..., None, at, :] for at in range(k)]
+    return [attrs.evolve(plain, product=sum(terms[1:], terms[0]).broadcast_to((*plain.batch, m, n)))]
+
+
 def variants(plain: Factors, patterns: Sequence[Pattern | None], capability: int) -> list[Factors]:
     """The ways to compute the product. Which of them runs is decided on the device."""
     if any(patterns):
         return _with_absent_elements(plain, patterns)
     shortcut = plain.operator.shortcut(rows_by_k(plain.a, 0), rows_by_k(plain.b, 1), capability)
-    if shortcut is None:
+    if shortcut is None or plain.matrices.member:
         return [_with_retry(plain, plain.operator.retry)]
     condition, faster = plain.a.graph.symbol(shortcut[0]).converted(boolean), shortcut[1]
     if condition.ndim:

@@ -6,9 +6,11 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from cuda.bindings import driver as cu
 
 from ...lang import Launch, Slot, TensorMap
+from ...lang.arguments import Table
 from .driver import check
 
 _SWIZZLES = {16: "NONE", 32: "32B", 64: "64B", 128: "128B"}
@@ -43,6 +45,7 @@ class Launcher:
         self._struct = ctypes.c_void_p(ctypes.addressof(self._memory) + start)
         self._parameters = ctypes.addressof(self._struct)
         self._fields: list[tuple[int, Callable[[Any], object]]] = []
+        self._tables: list[tuple[Table, np.ndarray]] = []
         for argument in launch.arguments:
             size = argument.dtype.itemsize
             start += -(ctypes.addressof(self._memory) + start) % min(size, 64)
@@ -50,6 +53,9 @@ class Launcher:
                 self._fields.append((argument.pointer.index, self._map_writer(argument, start)))
             elif isinstance(argument, Slot):
                 self._fields.append((argument.index, self._word_writer(argument, start)))
+            elif isinstance(argument, Table):
+                self._tables.append((argument, np.frombuffer(memoryview(self._memory), np.uint8, size, start)))
+                self._tables[-1][1][:] = argument.data
             else:
                 struct.pack_into(argument.dtype.char, self._memory, start, argument)
             start += size
@@ -89,11 +95,13 @@ class Launcher:
 
     def launch(self, words: Sequence[Any], stream: int) -> None:
         with self._lock:  # the driver reads the struct with the GIL released
-            if words != (last := self._words):
+            if words is not (last := self._words) and words != last:
                 self._words = [None] * len(words)  # in case this is interrupted
                 for index, write in self._fields:
                     if words[index] != last[index]:
                         write(words[index])
+                for table, data in self._tables:
+                    table.fill(data, words)
                 self._words = words
             if stream != self._stream:
                 self._config.hStream = self._stream = stream

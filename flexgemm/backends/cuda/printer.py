@@ -116,9 +116,10 @@ class _Printer:
     def source(self) -> str:
         kernel, fields = self.kernel, []
         for parameter in kernel.parameters:
-            name, is_map = self.unique(parameter.register.name), parameter.dtype == ir.TENSOR_MAP
-            fields.append(f"  {'TensorMap' if is_map else TYPES[parameter.dtype]} {name};")
-            self.names[parameter.register] = f"u64(&p.{name})" if is_map else f"p.{name}"
+            name, dtype = self.unique(parameter.register.name), parameter.dtype
+            kind = "TensorMap" if dtype == ir.TENSOR_MAP else "alignas(64) u8" if dtype.shape else TYPES[dtype]
+            fields.append(f"  {kind} {name}{''.join(f'[{length}]' for length in dtype.shape)};")
+            self.names[parameter.register] = f"u64(&p.{name})" if dtype.kind == "V" else f"p.{name}"
         self.block(kernel.body)
         cluster = f" __cluster_dims__({kernel.cluster})" * (kernel.cluster > 1)
         return "\n".join([

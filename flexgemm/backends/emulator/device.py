@@ -10,6 +10,7 @@ import attrs
 import numpy as np
 
 from ...lang import Launch, Slot, TensorMap
+from ...lang.arguments import Table
 from ..device import Program
 from ..targets import TARGETS, Target
 from .errors import KernelError
@@ -40,9 +41,16 @@ class Emulator:
         def run(words: Sequence[Any], stream: int) -> None:
             with np.errstate(all="ignore"):
                 for launch in launches:
-                    self._run(launch, [_resolve(argument, words) for argument in launch.arguments])
+                    tables = {x: self._filled(x, words) for x in launch.arguments if isinstance(x, Table)}
+                    self._run(
+                        launch, [tables[x].pointer if x in tables else _resolve(x, words) for x in launch.arguments]
+                    )
 
         return run
+
+    def _filled(self, table: Table, words: Sequence[Any]) -> HostBuffer:
+        table.fill(data := table.data.copy(), words)
+        return self.memory.adopt(data)
 
     def _run(self, launch: Launch, arguments: list[Any]) -> None:
         """Blocks start in order as SMs come free, and take turns."""

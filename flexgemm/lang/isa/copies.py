@@ -53,12 +53,13 @@ tma_stores = Queue("tma_store", "cp.async.bulk.commit_group;", "cp.async.bulk.wa
 
 
 @functools.cache
-def async_copy(size: int, whole: bool = False) -> Issuer:
+def async_copy(size: int, whole: bool = False, cached: bool = False) -> Issuer:
     """Copy 4, 8 or 16 bytes to shared memory. Only the first `valid` are read; the rest become zero.
 
-    If `whole`, `valid` is true for all of them or false for none, which takes fewer instructions.
+    If `whole`, `valid` is true for all of them or false for none, which takes fewer instructions. Copies of 16 bytes
+    go past the L1 cache, unless they are `cached`.
     """
-    ptx = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [$target], [$source], {size}, "
+    ptx = f"cp.async.{'cg' if size == 16 and not cached else 'ca'}.shared.global [$target], [$source], {size}, "
     ptx = f"{{ .reg .pred none; not.pred none, $valid; {ptx}none; }}" if whole else f"{ptx}$valid;"
     ports: dict[str, Any] = {"target": i32, "source": u64, "valid": boolean if whole else i32}
 

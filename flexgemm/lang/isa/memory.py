@@ -68,6 +68,18 @@ def store(space: Space, address: Any, values: Value, mask: Any = True) -> None:
     store_bytes(space, size, bool(masks))(address, values.view(_words(size)[0]), *masks)
 
 
+@functools.cache
+def load_parameter(word: DType) -> Issuer:
+    """A word of a `Table`, through the constant cache. That is fast if the whole warp reads the same one."""
+    ptx = f"{{ .reg .u64 p; cvta.to.param.u64 p, $address; ld.param.u{8 * word.itemsize} $word, [p]; }}"
+
+    @instruction(ptx, {"word": out(word), "address": u64}, name=f"load_parameter_{word.itemsize}", pure=True)
+    def meaning(threads: Threads, address: np.ndarray) -> Any:
+        return threads.load("global", address, word, 1)[..., 0]
+
+    return meaning
+
+
 @instruction("fence.acq_rel.gpu;")
 def fence(threads: Threads) -> None:
     """Orders this thread's global accesses, as other blocks see them. The emulator never reorders those."""

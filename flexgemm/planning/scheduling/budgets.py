@@ -89,6 +89,13 @@ def merging_registers(problem: Problem, schedule: Any, limit: Any) -> Any:
     return np.clip((limit - problem.sums * accumulator_registers(problem, schedule) - 40) // 16 * 16, 16, 128)
 
 
+def waiting_registers(problem: Problem, schedule: Schedule) -> int:
+    """Those that gathered elements can wait in."""
+    return (
+        register_limit(schedule) - int(needed_registers(problem, schedule)) - (160 if schedule.core == "scalar" else 96)
+    )
+
+
 def spare_registers(problem: Problem, schedule: Schedule, results: Output) -> int:
     """Those that the epilogue's operands can wait in. Cores that load fragments leave none."""
     if schedule.core != "wgmma" or problem.epilogue.weight > HEAVY or problem.operator.rounds > 1:

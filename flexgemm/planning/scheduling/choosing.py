@@ -15,10 +15,11 @@ from ..problem import Problem
 from .budgets import most_stages
 from .cost import Model
 from .derivations import refusal
+from .fitting import fitted
 from .repertoire import MARGIN, is_layer, stocked
 from .space import MAX_STAGES, Traits, space_of
 
-SHARING_REGISTERS = 28  # further ones that a kernel needs if it shares K
+SHARING_REGISTERS = 32  # further ones that a kernel needs if it shares K
 LONGEST_SHARED = 2**22  # steps, so that those of all the shared tiles can be counted
 
 
@@ -71,6 +72,7 @@ def ranked(problem: Problem, target: Target, wanted: Schedule) -> Iterator[tuple
             refusals[objection] += 1
             continue
         room = min(most_stages(problem, least, target), MAX_STAGES[least.loop])
+        room = 1 if least.loop == "multistage" and problem.k <= least.tile[2] else room  # more blocks then fit
         schedule = attrs.evolve(least, stages=room) if wanted.stages is None else least
         found = True
         yield schedule, time
@@ -80,8 +82,9 @@ def ranked(problem: Problem, target: Target, wanted: Schedule) -> Iterator[tuple
 
 def choose(problem: Problem, target: Target, wanted: Schedule, tuned: Schedule | None) -> Schedule:
     """What was tuned for a problem with the same description need not be legal for this one."""
-    if tuned is not None and refusal(tuned, problem, target) is None:
-        return tuned
+    for known in (tuned, None if wanted.given else fitted(problem, target)):
+        if known is not None and refusal(known, problem, target) is None:
+            return known
     return next(ranked(problem, target, wanted))[0]
 
 

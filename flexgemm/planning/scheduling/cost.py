@@ -16,7 +16,8 @@ from ...kernels.streaming import Cuts
 from ...lang import Tensor, ceil_div
 from ...lang.fragment import STRIP
 from ..problem import Matrix, Problem, Source
-from ..routing import has_whole_rows
+from ..routing import has_whole_rows, tile_axis
+from ..runs import lowest_mode
 from . import constants as c
 from .budgets import LEAST_SPARE, comfortable_registers, needed_registers
 from .roofline import stored_size, term_times
@@ -56,6 +57,14 @@ def _straddles(result: Matrix) -> bool:
     return _alignment(result.views[0], result.inner) == 16
 
 
+def _cut_runs(result: Matrix, space: Space) -> Any:
+    """Where it lies in short runs that end inside sectors, tiles that cut a run share those sectors."""
+    run = lowest_mode(result.formula, result.inner - 2) if result.runs[0] else 1
+    if run * _size(result) % 32 == 0 or not 1 < run <= LINE:
+        return 1
+    return np.where(space.operands[result.inner][0] % run, c.CUT_RUNS, 1)
+
+
 def _storing(result: Matrix, swap: bool) -> float:
     if result.inner ^ swap:
         return c.STRADDLING if _straddles(result) else 1
@@ -85,11 +94,13 @@ class Model:
         self.loads, tiles = Loads(), problem.count
         self.density: Any = 1.0
         self.unevenness: Any = 1.0
+        self.rereading: Any = 1.0
+        self.working: Any = 1.0  # the share of the warps that have rows
         for operand, matrix in enumerate((problem.a, problem.b)):
             extent, blocks, sharers = space.operands[operand]
             count, density = ceil_div(matrix.shape[-2], span := extent * blocks), self._density(operand, span)
-            if problem.groups and operand == 0:  # each ends in a tile that is half full
-                count = np.maximum(count + problem.batch[0] // 2, min(problem.shape[:2]))
+            if problem.groups and operand == 0:
+                count = self._ragged(span)
             self._load(operand, matrix, extent, sharers, density, matrix.shape[-2] / np.maximum(count * span, 1))
             tiles = tiles * count
             if problem.k_ranges[operand] is not None:
@@ -97,9 +108,10 @@ class Model:
                 self.density = np.minimum(self.density, density)
                 self.unevenness = np.maximum(self.unevenness, np.where(along & (density < 1), c.UNEVEN, 1))
         self.tiles, self.workers = np.maximum(tiles, 1), np.take(target.clusters, space.cluster_blocks - 1, mode="clip")
-        self.steps = np.ceil(problem.k * self.density / space.tile[2]).astype(int)
+        depth = problem.k / max(problem.count, 1) if problem.slices else problem.k * self.density
+        self.steps = np.ceil(depth / space.tile[2]).astype(int)
         self.latency, shallowness = self._pipeline()
-        self.arithmetic, (work, stores) = self._arithmetic() * shallowness, self._epilogue()
+        self.arithmetic, (work, stores) = self._arithmetic() * shallowness * self.working, self._epilogue()
         self.epilogue, self.hidden = work + stores, np.maximum(work + stores, c.HALF_TEAM * stores)
         self.start = np.where(space.specialised, c.TMA_LAUNCH, c.ASYNC_LAUNCH) + self.loads.lines * c.FILL_LINE
         self.start += c.CLUSTER_LAUNCH * space.hops
@@ -107,9 +119,10 @@ class Model:
             math.prod(x.distinct_shape)
             * _size(x)
             * np.where(_straddles(x) & (space.swap == x.inner), c.HALF_SECTORS, 1)
+            * _cut_runs(x, space)
             for x in set(problem.results)
         )
-        self.memory = c.MEMORY_LAUNCH + self.loads.memory + results * self.byte
+        self.memory = c.MEMORY_LAUNCH + self.loads.memory * self.rereading + results * self.byte
         spare = space.register_limit - needed_registers(problem, space)
         self.surplus = spare - comfortable_registers(problem, space)  # of registers
         self.handicap = np.where(spare < LEAST_SPARE, np.inf, np.where(self.surplus < 0, c.SPILLS, 1))
@@ -154,7 +167,24 @@ class Model:
         unbroken = np.where(of(space.area) > 128 * 128, c.TAKING_TURNS, 1)
         in_turns = turn + epilogue + (waves - 1) * np.maximum(turn * unbroken, of(self.hidden))
         running = np.where(of(space.pingpong), in_turns, main + waves * epilogue) * of(self.handicap)
+        running = np.maximum(running, of(space.specialised) * (waves - 1) * c.TILE_FLOOR)
         return of(loads.packing) + np.cbrt((of(self.start) + running) ** 3 + of(self.memory) ** 3) + merging
+
+    def _ragged(self, spans: Any) -> Any:
+        """How many tiles lie along the groups, if their sizes go inversely with their ranks."""
+        space, (groups, rows, _) = self.space, self.problem.shape
+        sizes = 1 / np.linspace(1, groups, min(groups, 64))
+        sizes, (units, places) = sizes * (rows / groups / sizes.mean()), np.unique(spans, return_inverse=True)
+
+        def each(unit: Any) -> Any:
+            return np.where(sizes < 1, sizes, np.ceil(sizes / unit)).mean(-1)
+
+        tiles = each(units[:, None])[places]
+        self.rereading = 1 + c.REREAD * np.minimum(tiles / max(each(rows + 1), 1e-9) - 1, 1)
+        skips = (space.kind == c.WGMMA) & (space.team_warps > 4) & ~space.swap & (space.cluster[0] == 1)
+        halves = each(units[:, None] / 2)[places] / 2
+        self.working = np.where(skips, 1 - c.SKIPPED * (1 - halves / np.maximum(tiles, halves + 1e-9)), 1)
+        return np.ceil(groups * tiles).astype(int)
 
     def _density(self, operand: int, spans: Any) -> Any:
         """The share of K that is not skipped, for so many rows of A or of B. It is a mean over a sample."""
@@ -162,8 +192,6 @@ class Model:
         formula, rows = problem.k_ranges[operand], problem.sides(False)[operand].shape[-2]
         if formula is None or not problem.k:
             return 1.0
-        if problem.grain:
-            return 1 / max(problem.count, 1)
         spans, places = np.unique(spans, return_inverse=True)
         first = np.linspace(0, np.maximum(rows - spans, 0), 32).astype(int)
         with np.errstate(all="ignore"):
@@ -177,8 +205,10 @@ class Model:
         """Add an operand's part to the loads."""
         space, loads, depth = self.space, self.loads, self.space.tile[2]
         size, stored, elements = _size(matrix), stored_size(matrix), math.prod(matrix.distinct_shape)
-        inner: Any = matrix.inner
+        inner: Any = tile_axis(self.problem, operand)
         alignment: Any = min(_alignment(view, inner) for view in matrix.views)
+        if inner == matrix.inner and min(matrix.runs):  # only `cp.async` can follow it
+            alignment = np.where(space.specialised, 0, min(matrix.runs))
         loaded: Any = size
         if matrix.dtypes[0].itemsize != 2 and not inner:  # see `tile_inner`
             inner, alignment = space.kind <= c.MMA, np.where(space.kind <= c.MMA, 0, alignment)
@@ -193,6 +223,7 @@ class Model:
             loads.packing = loads.packing + packed * (c.PACK_LAUNCH * (loads.packing == 0) + moved * self.byte)
             alignment = np.where(packed, LINE, alignment)
             gathering = c.GATHER_STEP + extent * depth * c.GATHER_ELEMENT * matrix.rounds
+            gathering = gathering * (1 if None in matrix.views else c.STRIDED_GATHER)
             loads.gathering = loads.gathering + (alignment < 4) * gathering
         run = np.minimum(np.where(inner, depth, extent), matrix.shape[matrix.inner - 2])
         brief = run * loaded < 2 * LINE  # memory is faster in runs of two lines
@@ -245,7 +276,7 @@ class Model:
         each = max(0, problem.epilogue.weight - 1) * c.INSTRUCTION + arrays * c.OPERAND
 
         results = [
-            (x, (1 + c.WIDE * max(0, _size(x) - 2)) * (1 if has_whole_rows(x) else c.PREDICATED))
+            (x, (1 + c.WIDE * max(0, _size(x) - 2)) * (1 if has_whole_rows(x) or x.runs == (16,) else c.PREDICATED))
             for x in problem.results
         ]
 

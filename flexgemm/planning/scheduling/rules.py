@@ -52,8 +52,6 @@ class Tile(Rule):
             yield f"tile {m, n, k} must be {MAX_TILE} at most each way, and give {down}x{across} warps multiples of 16"
         if schedule.teams * schedule.team_warps > MAX_WARPS:
             yield f"a block has at most {MAX_WARPS} warps that multiply, not {schedule.teams * schedule.team_warps}"
-        if problem.grain % k:
-            yield f"with groups along K, the depth of tile {m, n, k} must divide {problem.grain}"
         for side, matrix in enumerate(problem.sides(schedule.swap)):
             if matrix.coarse and coarse_layouts(problem, schedule, side):
                 block, alone = matrix.coarse.block, matrix.coarse.shape[-1] == 1

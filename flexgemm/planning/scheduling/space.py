@@ -22,6 +22,7 @@ ROW_BYTES = {"wgmma": 128, "mma": 64, "dmma": 128, "scalar": 128}  # along K, in
 DEEP_ROWS = 192  # a tile's rows and columns, up to which four stages of twice that depth fit
 MAX_STAGES = {"specialised": 8, "multistage": 3}
 ONE_WARP_BLOCKINGS = [((m, n), (1, 1), False) for m in (UNIT, 2 * UNIT) for n in (UNIT, 2 * UNIT)]
+SHALLOW, SHALLOW_AREA = 32, 128 * 192  # with so short a K, a larger tile would save no loads worth having
 CLUSTERS = (2, 1), (1, 2), (2, 2), (4, 1), (1, 4)
 BAND_ELEMENTS = 2048  # about the side of the square that one wave of large tiles covers
 
@@ -35,9 +36,10 @@ class Traits:
     planes: int
     sources: tuple[bool, ...]  # whether A, and B, could be made in registers, and cannot be loaded as they are
     codes: bool
-    scale_block: int  # or a ragged K's grain
+    scale_block: int
     promoted: bool  # each stage is summed apart, so a deeper one would be less accurate
     hopper: bool
+    shallow: bool  # its K is at most `SHALLOW`, so that a deeper stage would be mostly zeros
     tiny: bool  # it is a batch of matrices that one warp can take
 
     @classmethod
@@ -45,10 +47,13 @@ class Traits:
         cores = tuple(core for core in problem.tensor_cores if core != "wgmma" or target.has_wgmma) or ("scalar",)
         operands, sizes = (problem.a, problem.b), [x.itemsize for x in (*problem.a.dtypes, *problem.b.dtypes)]
         sources = tuple(bool((x.views[0] is None or (sizes[0] != 2 and not x.inner)) and x.source) for x in operands)
-        block = math.gcd(problem.grain, *(x.coarse.block for x in operands if x.coarse and not x.codes))
+        sources = (False, False) if problem.slices else sources
+        block = math.gcd(*(x.coarse.block for x in operands if x.coarse and not x.codes))
         codes, promoted = any(x.codes for x in operands), bool(problem.operator.scratch)
         tiny = problem.count > target.sms and max(problem.shape[-2:]) <= 2 * UNIT
-        return cls(cores, max(sizes), len(sizes), sources, codes, block, promoted, target.has_wgmma, tiny)
+        return cls(
+            cores, max(sizes), len(sizes), sources, codes, block, promoted, target.has_wgmma, problem.k <= SHALLOW, tiny
+        )
 
 
 def blockings(core: str) -> Iterator[tuple[tuple[int, int], tuple[int, int], bool]]:
@@ -90,7 +95,7 @@ def _depths(core: str, loop: str, rows: int, columns: int, traits: Traits) -> li
         depths.append(2 * depths[0])
     if traits.tiny and loop == "multistage":
         depths.append(max(UNIT, 2 * UNIT // traits.itemsize))
-    return [math.gcd(depth, traits.scale_block) for depth in depths]
+    return [math.gcd(depth, traits.scale_block, SHALLOW * traits.shallow) for depth in depths]
 
 
 def _rows(traits: Traits, wanted: Schedule) -> Iterator[tuple[Any, ...]]:
@@ -109,6 +114,8 @@ def _rows(traits: Traits, wanted: Schedule) -> Iterator[tuple[Any, ...]]:
                 for inline in either("inline", False, *[True] * (traits.sources[swap] and core in ("wgmma", "mma")))
             ]
             for sides, grid, turns in (*blockings(core), *ONE_WARP_BLOCKINGS * (traits.tiny and not specialised)):
+                if traits.shallow and math.prod(sides) > SHALLOW_AREA and not (wanted.tile or wanted.warps):
+                    continue
                 for tile in either("tile", *((*sides, depth) for depth in _depths(core, loop, *sides, traits))):
                     warps = wanted.warps or tuple(
                         math.gcd(x, size // UNIT) for x, size in zip(grid, tile, strict=False)

@@ -64,7 +64,7 @@ def description(problem: Problem, wanted: Schedule) -> str:
         *(f"D {matrix(result, 'MN')}" for result in problem.results),
         *(f"reduced to {' x '.join(map(str, x.shape))}" for x in problem.reductions),
         f"{type(problem.operator).__name__} with {problem.operator.accumulators} x {problem.accumulator}",
-        *["ragged"] * bool(problem.groups or problem.grain),
+        *["ragged"] * bool(problem.groups or problem.slices),
         *[f"epilogue {hashlib.sha256(work.encode()).hexdigest()[:8]}"] * (problem.epilogue.weight > 1),
         *[f"given {json.dumps(_encoded(wanted))}"] * bool(wanted.given),
     ]

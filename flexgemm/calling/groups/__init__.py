@@ -1,0 +1,1 @@
+"""The path of a `grouped_matmul`: read its lists, sort the products into kinds, and launch."""
