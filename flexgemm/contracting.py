@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from .api import linear_epilogue, matmul
+from .api import linear_epilogue, matmul, rename_operands
 from .backends.emulator import EMULATOR
 from .calling.arguments import Arguments
 from .component import Role
@@ -57,7 +57,7 @@ def einsum(
     if not isinstance(subscripts, str):
         raise TypeError(f"subscripts must be a str, such as 'ij,jk->ik', not {subscripts!r:.60}")
     count = len(parsed(subscripts).operands)
-    if len(arrays) < count:
+    if len(arrays) < count or (len(arrays) > count and fields.get("epilogue") is None):
         raise ValueError(f"the subscripts {subscripts!r:.80} name {count} operands, but {len(arrays)} were given")
     linear = linear_epilogue(alpha, beta, fields.get("epilogue"))
     if beta and (out is None or isinstance(out, tuple)):
@@ -75,7 +75,14 @@ def einsum(
         operands.append(matmul(operands[first], operands[second], stream=stream, form=inner, **shared))
         del operands[second], operands[first]
     if alpha != 1 or beta:
-        fields["epilogue"], others = linear, (out if beta else 0, *others)
+        fields["epilogue"] = linear
+        try:
+            return matmul(
+                operands[i], operands[j], out if beta else 0, *others, out=out, stream=stream, form=form, **fields
+            )
+        except (TypeError, ValueError) as error:
+            rename_operands(error, "out")
+            raise
     return matmul(operands[i], operands[j], *others, out=out, stream=stream, form=form, **fields)
 
 

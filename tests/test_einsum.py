@@ -221,3 +221,24 @@ def test_a_result_that_runs_against_its_operand_is_stored_and_then_transposed(su
     assert spec.plan(a, b, out, out=out).kernels[-1].name == "pack"
     assert_same(spec(a, b, out, out=out), np.einsum(subscripts, precise(a), b) + 1)
     assert spec_for(subscripts, workspace=0).plan(a, b).workspace_bytes == 0
+
+
+def test_scalars_among_the_operands_can_be_used_again():
+    v = np.arange(3, dtype="f4")
+    for scale in (2.0, 3.0):
+        assert_same(fg.einsum("i,i,j->j", v, v, v), 5 * v)
+        assert_same(fg.einsum("i,->i", v, scale), scale * v)
+
+
+def test_a_witness_counts_through_an_axis_that_one_operand_broadcasts():
+    a, b = np.zeros((1, 1, 3), "f4"), np.ones((3, 2, 1), "f4")
+    b[1, 0] = 0
+    assert fg.einsum("ijk,kjl->il", a, b, operator=fg.operators.MinPlus(witness=True))[1] == 1
+
+
+def test_errors_count_the_operands_as_the_caller_does():
+    a = np.ones((2, 2), "f4")
+    with pytest.raises(ValueError, match="name 1 operands, but 2 were given"):
+        fg.einsum("ij", a, a)
+    with pytest.raises(ValueError, match=r"operands\[0\] has \(3,\)"):
+        fg.einsum("ij,jk", a, a, np.ones(3), epilogue=np.add, alpha=2)

@@ -256,3 +256,19 @@ def test_a_graph_captures_it(planned):
     lefts[1].mul_(2)
     graph.replay()
     torch.testing.assert_close(results, [a @ b for a, b in zip(lefts, rights, strict=True)])
+
+
+@pytest.mark.parametrize("batch", [(), (2,)])
+def test_a_bad_out_is_refused_before_any_product_runs(rng, batch):
+    lefts, rights = ([Placed(small(rng, (*x, 3, 3))).array for x in ((), batch)] for _ in range(2))
+    good, shared = Placed(np.zeros((3, 3), "f2")), Placed(np.zeros((*batch, 3, 3), "f2"))
+    with pytest.raises(ValueError, match="product 1: out has elements that share their memory"):
+        fg.grouped_matmul(lefts, rights, out=[good.array, shared.view((*batch, 3, 3), (0, 3, 1) if batch else (0, 1))])
+    with pytest.raises(TypeError, match=r"out\[1\] is None"):
+        fg.grouped_matmul(lefts, rights, out=[good.array, None])
+    assert not good.values().any()
+
+
+def test_what_a_function_raises_at_stand_in_sizes_does_not_escape(rng):
+    a, b, scales = small(rng, (2, 3)), small(rng, (3, 4)), {4: 2}
+    assert_same(fg.grouped_matmul([a], [b], epilogue=lambda x: x * scales[x.shape[1]])[0], 2 * (a @ b))

@@ -182,3 +182,20 @@ def test_groups_along_k_keep_apart(rng):
         assert_same(fg.ragged_matmul(x, w, sizes, transform_b=lambda y: y + 1), by_group(x, w + 1, sizes))
     clamped = fg.ragged_matmul(*(Placed(y).array for y in (w[:16].T, w[:16], np.int8([-1, 9, 100, 3]))))
     assert_same(clamped, by_group(w[:16].T, w[:16], [0, 9, 7, 0]))
+
+
+@pytest.mark.parametrize("key", [None, slice(3), slice(None, None, -1)])
+def test_results_must_keep_the_rows_in_place(key):
+    with pytest.raises(ValueError, match="rows as its first axis"):
+        fg.ragged_matmul(np.ones((4, 2)), np.ones((1, 2, 3)), [2], epilogue=lambda x: (x + 1).sum(1)[key])
+
+
+@pytest.mark.parametrize("operator", [fg.operators.ScaledSplit(), fg.operators.Ozaki()], ids=str)
+def test_a_row_is_not_scaled_by_other_groups_along_k(operator):
+    with pytest.raises(TypeError, match="scales whole rows"):
+        fg.ragged_matmul(np.ones((2, 4), "f4"), np.ones((4, 2), "f4"), [3], operator=operator)
+
+
+def test_sizes_past_any_integer_type_are_too_large():
+    with pytest.raises(ValueError, match="add up to"):
+        fg.ragged_matmul(np.ones((4, 2)), np.ones((2, 2, 3)), [2**70, 0])

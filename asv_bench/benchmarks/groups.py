@@ -74,7 +74,7 @@ def _grouped_cublas(sizes: Sizes, dtype: str, arrays: list[list[Any]]) -> Callab
     return run
 
 
-def _group(sizes: Sizes, dtype: str, **options: Any) -> Trial:
+def _group(sizes: Sizes, dtype: str, bind: Any = None, **options: Any) -> Trial:
     import torch
 
     import flexgemm as fg
@@ -86,7 +86,7 @@ def _group(sizes: Sizes, dtype: str, **options: Any) -> Trial:
     outs = drawn((m, n) for m, n, _ in sizes)
     errors = list(map(product_error, lefts, rights))
     contenders = {
-        OURS: lambda: fg.grouped_matmul(lefts, rights, **options),
+        OURS: bind(lefts, rights) if bind else lambda: fg.grouped_matmul(lefts, rights, **options),
         "cuBLAS, grouped": _grouped_cublas(sizes, dtype, [lefts, rights, outs]),
         "cuBLAS, singly": lambda: list(map(torch.mm, lefts, rights)),
     }
@@ -143,6 +143,23 @@ def engines(draw: random.Random | None) -> Iterator[Case]:
     steps = {"one tile, 64 x 64": (True, "none"), "tiling": (False, "none"), "tiling and batching": (False, None)}
     for dtype, (step, options), (name, sizes) in itertools.product(CUDA_TYPES, steps.items(), groups.items()):
         yield group("engines", step, f"{name}, from {sizes[0]}", sizes, dtype, functools.partial(build, *options))
+
+
+def _planned(sizes: Sizes, dtype: str) -> Trial:
+    import flexgemm as fg
+
+    def bound(lefts: Any, rights: Any) -> Any:
+        return fg.Gemm().plan(lefts, rights, out=fg.grouped_matmul(lefts, rights))
+
+    return _group(sizes, dtype, bound)
+
+
+def group_calls(draw: random.Random | None) -> Iterator[Case]:
+    """The host's time for a warm call, and for a plan that is bound to its inputs and outputs."""
+    draw = draw or random.Random(0)
+    for (label, build), count in itertools.product({"call": _group, "bound plan": _planned}.items(), (4, 16, 64, 256)):
+        sizes = [tuple(draw.randrange(16, 129, 8) for _ in "mnk") for _ in range(count)]
+        yield group("host", f"grouped {label} of {count}", f"from {sizes[0]}", sizes, "bf16", build, clock="host")
 
 
 def _module(*sizes: Any) -> Trial:

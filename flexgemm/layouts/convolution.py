@@ -3,6 +3,7 @@
 from typing import Any
 
 import attrs
+import numpy as np
 
 from ..component import Array
 from ..lang import digits
@@ -11,7 +12,7 @@ from .base import Layout
 
 def _pair(name: str, least: int, **options: Any) -> Any:
     def convert(value: Any) -> tuple[int, ...]:
-        pair = tuple(value) if isinstance(value, tuple | list) else (value, value)
+        pair = tuple(value) if np.ndim(value) == 1 else (value, value)
         if len(pair) != 2 or not all(hasattr(x, "__index__") and x >= least for x in pair):
             raise ValueError(f"Im2col's {name} must be an int of {least} or more, or two of them, not {value!r:.60}")
         return tuple(map(int, pair))

@@ -27,12 +27,17 @@ def _share(x: np.ndarray, y: np.ndarray) -> bool:
     return bool(np.may_share_memory(x, y, max_work=10_000))  # type: ignore[arg-type]
 
 
-def overlaps_itself(tensor: Tensor) -> bool:
+def _overlaps_itself(tensor: Tensor) -> bool:
     """Whether two indices reach one element: for some axis, a first slice against the rest, with earlier axes fixed."""
     array = _phantom(tensor, 2**62)
     return math.prod(tensor.shape) > 0 and any(
         _share(array[(0,) * axis][:1], array[(0,) * axis][1:]) for axis in range(tensor.ndim)
     )
+
+
+def check_out(written: Sequence[Tensor]) -> None:
+    if any(map(_overlaps_itself, written)):
+        raise ValueError("out has elements that share their memory, as a broadcast array does")
 
 
 class Hazard:

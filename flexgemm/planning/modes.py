@@ -47,9 +47,8 @@ class Modes:
         )
         kept = "".join(x for x in result if sizes[x] != 1)
         m, n = ("".join(x for x in kept if x not in other) for other in (right, left))
-        return cls(
-            (*terms, result), sizes, kept, m, n, "".join(dict.fromkeys(x for x in left + right if x not in result))
-        )
+        k = "".join(dict.fromkeys(x for x in "".join(terms) if x not in result and sizes[x] != 1))
+        return cls((*terms, result), sizes, kept, m, n, k)
 
     @property
     def batch(self) -> list[Labels]:

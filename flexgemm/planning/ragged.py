@@ -9,7 +9,7 @@ import attrs
 import numpy as np
 
 from ..component import Array, Component
-from ..lang import Long
+from ..lang import Long, Tensor
 from ..lang.dtypes import INTEGERS, DType, i32, i64, u64
 from ..lang.formula import Node
 from ..lang.symbol import Symbol
@@ -71,6 +71,14 @@ def _before(sizes: Symbol) -> Any:
     return np.where(earlier < later, sizes, 0).sum(1)
 
 
+def _keeps_rows(value: Symbol, by_row: Sequence[Tensor], rows: int) -> bool:
+    """`by_row` are the reductions of the product."""
+    graph = value.graph
+    reads = (x for x in graph.nodes_in(value) if x.op == "read" and graph.arguments[x.detail] in by_row)
+    firsts = {x.args[0] for x in reads}
+    return not firsts or (value.shape[:1] == (rows,) and (rows == 1 or firsts == {graph.coordinate(-value.ndim)}))
+
+
 @attrs.frozen
 class RaggedRows(_Ragged):
     @contextlib.contextmanager
@@ -98,6 +106,10 @@ class RaggedRows(_Ragged):
             raise ValueError("the epilogue of ragged_matmul can reduce along each row, but not across rows")
         slow, fast = graph.nodes[groups.broadcast_to((rows, 2)).node], Node("coordinate", i64, (), -3)
         for value in values:
+            if not _keeps_rows(value, [x.tensor for x in by_row], rows):
+                raise ValueError(
+                    "each result of ragged_matmul must have the product's rows as its first axis, in order"
+                )
             if value.shape[:1] == (rows,) and (value.ndim > 1 or graph.derived_in(value) & by_row):
                 inside = groups[:, 0][:, *[None] * (value.ndim - 1)] < Long(count)
                 value, final = value.apply("where", inside, value, np.zeros_like(value)), value.final

@@ -45,6 +45,8 @@ class Group:
                     f"lefts has {len(lefts)} items, but {name} has {len(x)}: "
                     f"there is no {lacking}[{min(len(x), len(lefts))}]"
                 )
+        if out is not None and type(None) in (kinds := list(map(type, out))):
+            raise TypeError(f"out[{kinds.index(type(None))}] is None, but out must have a place for every product")
         return cls(columns, out is not None, fields, batching)
 
     def __len__(self) -> int:

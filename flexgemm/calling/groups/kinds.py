@@ -16,6 +16,7 @@ from ...interop.mirror import Mirror
 from ...lang import Slot, dtypes
 from ...lang.dtypes import DType, f32, u8
 from ...memo import memoised
+from ...planning.aliasing import check_out
 from ...planning.forms import MAX_EXTENT, Member
 from ...planning.grouping.bodies import Bodies, bodies_of
 from ...planning.posing import Posed
@@ -72,6 +73,9 @@ def posed_singly(arguments: Arguments, members: Any, target: Target, form: Membe
     bodies = bodies_of(posed.job, target, wanted, None) if out is None or framework_of(type(out)) else None
     if bodies and math.prod(bodies.problem.shape) * bodies.problem.k >= large(bodies.problem.types.factor):
         bodies = None
+    if bodies is None:  # so that what is wrong with it is found before any product runs
+        arguments.planned(target)
+    check_out(posed.written if out is not None else ())
     tensors = (found.tensor(slot) for slot, found in arguments.arrays().items())
     arrays = [
         Arrays(x.pointer.index, x.dtype, *(np.tile(np.array(y, int), (len(members), 1)) for y in (x.shape, x.strides)))
@@ -189,7 +193,7 @@ def _template(
     arguments = Arguments(templates.example.map_arrays(lambda found: next(stand_ins)).values | {"form": templates.form})
     try:
         posed, wanted = arguments.posed(templates.target)
-    except (ValueError, TypeError, IndexError):
+    except Exception:  # the user's functions may raise anything, at sizes that are not real
         return None
     if posed.uses_sizes or (bodies := bodies_of(posed.job, templates.target, wanted, 1 << depth)) is None:
         return None

@@ -16,7 +16,7 @@ from ...lang.tables import Column, Tabulated
 from .bodies import Bodies
 from .engines import BATCHINGS, Batching, Costs, batching, tiling
 
-CAPACITIES = 4032, 32000  # bytes. Each is a kernel of its own
+CAPACITIES = 4032, 16000, 32000  # bytes. Each is a kernel of its own, and a larger one takes the host longer to launch
 MAX_BODIES = 12  # in a launch, for the sake of the time to compile it
 MAX_TILES = 2**30
 
