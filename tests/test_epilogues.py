@@ -234,7 +234,19 @@ def test_stock_epilogues_on_integers():
         lambda row, full: {"epilogue": lambda acc: np.logaddexp.reduce(acc, axis=0)},
     ],
 )
+@pytest.mark.sampled
 def test_fused_kernels_do_not_spill(arch, size, fields):
     m, n, k = size
     spec = fg.Gemm(**fields(np.zeros(n, bf16), np.zeros((m, n), bf16)))
     assert_clean(spec.plan(np.zeros((m, k), bf16), np.zeros((n, k), bf16).T, arch=arch))
+
+
+@pytest.mark.parametrize("negated", [np.negative, lambda x: 0 - x, lambda x: -1 * x])
+def test_a_negation_survives_a_minimum_of_three(rng, negated):
+    a, b, c = (small(rng, (48, 48), "i4") for _ in range(3))
+
+    def epilogue(acc, c):
+        return np.minimum(np.minimum(c, negated(acc)), c * c), negated(acc).max(1)
+
+    for result, expected in zip(fg.matmul(a, b, c, epilogue=epilogue), epilogue(a @ b, c), strict=True):
+        assert_same(result, expected)

@@ -58,6 +58,8 @@ HELPERS = {
     "DEVICE int biased(double x) { return (__double2hiint(x) >> 20) - 1023; }\n"
     "template <class T> DEVICE T exponent(T x) {\n"
     "  int lift = x < 1 ? 64 : 0;\n  return T(biased(x * (lift ? T(0x1p64) : 1)) - lift) + 0 * x;\n}",
+    # NVRTC 13.0 drops a negation inside a minimum or a maximum of three. It cannot see that the grid's depth is 1.
+    "negated": "template <class T> DEVICE T negated(T x) { return gridDim.z - 1 - x; }",
     "sign": "template <class T> DEVICE T sign(T x) { return x > 0 ? T(1) : x < 0 ? T(-1) : x == 0 ? T(0) : x; }",
     "logaddexp": "template <class T> DEVICE T logaddexp(T a, T b) {\n"
     "  return a == b ? a + T(0.6931471805599453) : (a > b ? a : b) + log1p(exp(-fabs(a - b)));\n}",
@@ -147,6 +149,9 @@ def expression(
         return f"{_FROM_BITS.get(given, name)}({bare(bits)})"
     if taken == boolean and function == "invert":
         function = "logical_not"
+    if taken in (dt.i32, dt.u32) and (x := _negated(function, operands, taken)):
+        helpers.add("negated")
+        return f"negated({bare(x)})"
     if function == "multiply" and taken == dt.u16:  # as ints, they could overflow
         operands = [f"u32({bare(operands[0])})", operands[1]]
     template = _ANY.get(function) or (None if taken in FLOATS else _integer_template(function, taken, constant))
@@ -157,6 +162,14 @@ def expression(
     code = template.format(*operands, T=name, U="u64" if taken.itemsize == 8 else "u32")
     promoted = given.itemsize < 4 and (given != boolean or function in ("add", "multiply", "maximum", "minimum"))
     return f"{name}({bare(code)})" if promoted else code  # C computes on small types in int
+
+
+def _negated(function: str, operands: list[str], dtype: DType) -> str | None:
+    """The operand, if this is one of the ways to negate it."""
+    zero, minus_one = (literal(np.array(x).astype(dtype)) for x in (0, -1))
+    if function == "multiply" and minus_one in operands:
+        return operands[operands[0] == minus_one]
+    return operands[-1] if function == "negative" or (function == "subtract" and operands[0] == zero) else None
 
 
 def _integer_template(function: str, dtype: DType, constant: int | None) -> str | None:

@@ -193,6 +193,7 @@ class _Printer:
                     self.line(f"#pragma unroll {unroll}")
                     self.block(body, f"for ({declaration} = {bare(first)}; {name} < {last}; {name} += {stride})")
                 case ir.While(test, condition, body):
+                    self.line("#pragma unroll 1")
                     self.block(test, "while (true)")
                     self.lines[-1] = "  " * (self.depth + 1) + f"if (!{self.element(condition)}) break;"
                     self.depth += 1
