@@ -7,6 +7,7 @@ from statistics import geometric_mean, median
 
 from tabulate import tabulate
 
+from .benchmarks import sparse
 from .benchmarks.case import OURS, Case, fastest_peer
 from .benchmarks.cases import FAMILIES, cases
 from .benchmarks.contractions import tccg
@@ -74,6 +75,7 @@ def main() -> None:
     parser.add_argument(
         "--tccg", metavar="FILE", help="time the TCCG contractions in this JSON file, instead of all families"
     )
+    parser.add_argument("--matrices", metavar="FOLDER", help="add its .npz files to the sparse families")
     options = parser.parse_args()
     if unknown := set(options.families) - set(FAMILIES):
         parser.error(f"there is no family {unknown.pop()!r}; choose from {', '.join(FAMILIES)}")
@@ -81,6 +83,8 @@ def main() -> None:
         parser.exit(1, "the benchmarks need an NVIDIA GPU, and a PyTorch that can use it\n")
     families = {x: cases([x], options.seed) for x in options.families or ([] if options.tccg else FAMILIES)}
     families |= {f"tccg, {x}": tccg(options.tccg, x) for x in ("f16", "f64") if options.tccg}
+    for family in sparse.FAMILIES if options.matrices else ():
+        families.get(family.__name__, []).extend(family(None, sparse.files(options.matrices)))
     for family, listed in families.items():
         with empty_store():
             results = [(case, measure(case)) for case in listed]

@@ -22,6 +22,9 @@ from .operators import Operator as Operator
 from .plan import Plan as Plan
 from .planning.ragged import per_group as per_group
 from .quantising import quantise as quantise
+from .sparse.tiled import Tiled as Tiled
+from .sparse_product import SparsePlan as SparsePlan
+from .sparse_product import spgemm as spgemm
 from .spec import Gemm as Gemm
 from .transforms import Transform as Transform
 

@@ -46,9 +46,9 @@ def gemm(
     fields["epilogue"] = linear_epilogue(alpha, beta, fields.get("epilogue"))
     try:
         return call(a, b, (c, *operands), fields, c if out is None else out, stream)
-    except (TypeError, ValueError) as error:  # give the arguments the names that they have here
-        text = re.sub(r"operands\[(\d+)\]", lambda at: f"operands[{int(at[1]) - 1}]" if int(at[1]) else "c", str(error))
-        error.args = (re.sub(r"\bout (?=has|is|requires)", "c ", text) if out is None else text,)
+    except (TypeError, ValueError) as error:
+        rename_operands(error, "c")
+        error.args = (re.sub(r"\bout (?=has|is|requires)", "c ", str(error)) if out is None else str(error),)
         raise
 
 
@@ -80,20 +80,30 @@ def ragged_matmul(
     framework, along_k = framework_of(type(group_sizes)), len(np.shape(w)) == 2
     if framework is None or framework.device(group_sizes) is None:
         sizes = np.asarray(framework.to_numpy(group_sizes) if framework else group_sizes)
-        sizes = sizes if sizes.size else sizes.astype(int)
-        if sizes.dtype.kind not in "iu":
+        if isinstance(group_sizes, list | tuple) and all(type(size) is int for size in group_sizes):
+            sizes = np.array(group_sizes, object)  # they may fit no other type
+        elif sizes.dtype.kind not in "iu":
             raise TypeError(f"group_sizes must be integers, not {sizes.dtype}")
         if (sizes < 0).any():
             raise ValueError(f"group_sizes[{np.argmax(sizes < 0)}] is negative")
         if (total := sizes.sum(dtype=object)) > (rows := (*np.shape(w if along_k else x), total)[0]):
             raise ValueError(f"group_sizes add up to {total}, but {'w' if along_k else 'x'} has {rows} rows")
         home = Arguments.of(x, w, (), {}, None).home()
-        group_sizes = sizes if home.device is None else home.framework.beside(home.array, sizes.astype(np.int64))
+        group_sizes = sizes.astype(np.int64)
+        group_sizes = group_sizes if home.device is None else home.framework.beside(home.array, group_sizes)
     return call(x, w, operands, fields | {"form": (RaggedDepth if along_k else RaggedRows)(group_sizes)}, out, stream)
 
 
 def linear_epilogue(alpha: Any, beta: Any, then: Any) -> Linear:
     return Linear(_factor(alpha, "alpha"), _factor(beta, "beta"), then)
+
+
+def rename_operands(error: Exception, first: str) -> None:
+    """For a call whose first operand is `Linear`'s, give them the names that they have to the caller."""
+    renamed = re.sub(
+        r"operands\[(\d+)\]", lambda at: f"operands[{int(at[1]) - 1}]" if int(at[1]) else first, str(error)
+    )
+    error.args = (renamed,)
 
 
 def _factor(value: Any, name: str) -> Any:

@@ -32,31 +32,27 @@ def _plain_errors() -> Iterator[None]:
         raise typer.Exit(1) from None
 
 
-def _load(path: Path) -> np.ndarray:
-    try:
-        return np.lib.format.open_memmap(path, mode="r")
-    except ValueError as error:
-        raise ValueError(f"{path} is not a complete .npy file of numbers: {error}") from None
-
-
 @app.command()
 def matmul(
-    a: Annotated[Path, typer.Argument(help="A .npy file.")],
-    b: Annotated[Path, typer.Argument(help="A .npy file.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The .npy file to write.")],
+    a: Annotated[Path, typer.Argument(help="A .npy file; or a sparse matrix, in .mtx or SciPy's .npz.")],
+    b: Annotated[Path, typer.Argument(help="The same.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The .npy, .mtx or .npz file to write.")],
     out_dtype: Annotated[str | None, typer.Option(help="The result's type, such as float32.")] = None,
 ) -> None:
-    """Multiply two arrays."""
+    """Multiply two arrays, dense or sparse."""
+    from . import files
+
     with _plain_errors():
-        left, right, spec = _load(a), _load(b), fg.Gemm(out_dtype=out_dtype)
-        if spec.out_dtype is not None and spec.out_dtype.type.__module__ != "numpy":
-            raise ValueError(f"a .npy file cannot hold {spec.out_dtype}")
+        left, right, spec = files.load(a), files.load(b), fg.Gemm(out_dtype=out_dtype)
+        is_sparse = not isinstance(left, np.ndarray) and not isinstance(right, np.ndarray)
+        write = files.writer(output, spec.out_dtype, is_sparse=is_sparse)
         # The result replaces the file only once it is whole, since the file may be one of the inputs.
         with tempfile.TemporaryDirectory(dir=output.resolve().parent) as folder:
-            result = spec(left, right)
-            np.save(draft := Path(folder, "result.npy"), result)
+            result = fg.spgemm(left, right, out_dtype=out_dtype, deterministic=True) if is_sparse else spec(left, right)
+            with open(draft := Path(folder, "result"), "wb") as file:
+                write(file, result)
             os.replace(draft, output.resolve())
-        typer.echo(f"{output}: {result.dtype} {result.shape}")
+        typer.echo(f"{output}: {result.dtype} {result.shape}" + (f", {result.nnz} entries" if is_sparse else ""))
 
 
 @app.command()

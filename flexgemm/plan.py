@@ -86,7 +86,7 @@ class Plan:
     @property
     def _first(self) -> Pass:
         if not self._passes:
-            raise ValueError("this plan has no main loop: its result is empty, or does not use the product")
+            raise ValueError("this plan has no main loop: its result is empty, or its product is sparse or has no sums")
         return self._passes[0]
 
     @property

@@ -20,6 +20,7 @@ from .planning.scheduling.derivations import refusal, rewritten
 from .planning.scheduling.rules import Rule
 from .planning.spec import Spec
 from .reference import reference
+from .sparse.layouts import as_layout
 
 _DEFAULTS = attrs.asdict(Spec(), recurse=False)
 
@@ -54,7 +55,7 @@ class Gemm(Spec):
         if _is_group(a):
             group = Group.of(a, b, operands, None, self._fields, None)
             return [reference(Arguments.of(*group.product(at))) for at in range(len(group))]
-        return reference(Arguments.of(a, b, operands, self._fields, None))
+        return reference(Arguments.of(as_layout(a, 0), as_layout(b, 1), operands, self._fields, None))
 
     def plan(
         self,
@@ -73,6 +74,7 @@ class Gemm(Spec):
         """
         if arch is not None and arch not in TARGETS:
             raise ValueError(f"arch is {arch!r}; it must be one of {', '.join(TARGETS)}")
+        a, b = as_layout(a, 0), as_layout(b, 1)
         group = Group.of(a, b, operands, out, self._fields, batching) if _is_group(a) else None
         if _checked(rules := list(rules) if isinstance(rules, Iterable) else rules) if group else batching:
             raise TypeError("rules are for one product, and batching is for lists of them")

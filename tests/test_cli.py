@@ -1,5 +1,7 @@
 import numpy as np
 import pytest
+import scipy.io
+import scipy.sparse
 from sklearn.datasets import load_digits
 from typer.testing import CliRunner
 
@@ -66,3 +68,41 @@ def test_bad_files_get_one_line_and_lose_nothing(arguments, message, folder):
     result = flexgemm("matmul", *arguments, "-o", "d.npy")
     assert result.exit_code == 1 and message in result.output and len(result.output.splitlines()) == 1
     assert (folder / "d.npy").read_text() == "kept"
+
+
+MARKET = "%%MatrixMarket matrix coordinate real symmetric\n% caf\xe9\n3 3 3\n1 1 2.5\n3 1 -1\n3 2 4\n"
+SYMMETRIC = np.array([[2.5, 0, -1], [0, 0, 4], [-1, 4, 0]])
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("latin-1", "\r")])
+def test_a_matrix_market_file_however_it_was_saved(folder, encoding, newline):
+    (folder / "A.MTX").write_text(MARKET, encoding, newline=newline)
+    result = flexgemm("matmul", "A.MTX", "A.MTX", "-o", "c.npz")
+    assert "c.npz: float64 (3, 3), 7 entries" in result.output
+    np.testing.assert_array_equal(scipy.sparse.load_npz("c.npz").toarray(), SYMMETRIC @ SYMMETRIC)
+
+
+def test_sparse_and_dense_files_together():
+    scipy.sparse.save_npz("a.npz", scipy.sparse.csc_array(SYMMETRIC))
+    np.save("v.npy", np.arange(3.0))
+    for b, expected in (("a.npz", SYMMETRIC @ SYMMETRIC), ("v.npy", SYMMETRIC @ np.arange(3.0)[:, None])):
+        assert flexgemm("matmul", "a.npz", b, "-o", "c.mtx").exit_code == 0
+        np.testing.assert_array_equal(scipy.sparse.coo_array(scipy.io.mmread("c.mtx")).toarray(), expected)
+
+
+@pytest.mark.parametrize(
+    ("a", "output", "message"),
+    [
+        ("cut.mtx", "c.npz", "cut.mtx is not a complete Matrix Market file"),
+        ("cut.npz", "c.npz", "cut.npz is not a complete .npz file of a sparse matrix"),
+        ("dense.npz", "c.npz", "dense.npz is not a complete .npz file of a sparse matrix"),
+        ("a.npz", "c.npy", "the result is sparse"),
+    ],
+)
+def test_bad_sparse_files(folder, a, output, message):
+    scipy.sparse.save_npz("a.npz", scipy.sparse.csr_array(SYMMETRIC))
+    (folder / "cut.mtx").write_text(MARKET[:-6])
+    (folder / "cut.npz").write_bytes((folder / "a.npz").read_bytes()[:-30])
+    np.savez("dense.npz", SYMMETRIC)
+    result = flexgemm("matmul", a, "a.npz", "-o", output)
+    assert result.exit_code == 1 and message in result.output and not (folder / output).exists()

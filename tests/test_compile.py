@@ -42,6 +42,7 @@ def stock():
 
 
 @pytest.mark.parametrize(("core", "blocking", "arch", "dtype", "turn"), list(stock()))
+@pytest.mark.sampled
 def test_stock_tiles_spill_only_where_the_model_expects_it(core, blocking, arch, dtype, turn):
     sides, warps, pingpong = blocking
     a, b = (np.zeros((512, 512), dtype, order) for order in ORDERS[(turn + turn // 4) % 4])
@@ -60,6 +61,7 @@ def expects_spills(problem, target, schedule):
 @pytest.mark.parametrize("arch", ARCHES)
 @pytest.mark.parametrize("dtype", [bf16, e4m3, "f4", "f8", "i1", "i2", "?"], ids=str)
 @pytest.mark.parametrize("size", [33, 4095, 4096])
+@pytest.mark.sampled
 def test_default_plans(arch, dtype, size):
     a = np.zeros((size, size), dtype)
     assert_clean(fg.Gemm().plan(a, a, arch=arch))

@@ -110,8 +110,8 @@ def test_a_gradient_is_never_lost_silently(torch, device):
 @pytest.mark.parametrize("device", DEVICES)
 def test_tensors_that_cannot_be_used(torch, device):
     x = torch.ones(4, 4, device=device)
-    with pytest.raises(TypeError, match="b must be a plain dense tensor"):
-        fg.matmul(x, x.to_sparse())
+    with pytest.raises(TypeError, match=r"operands\[0\] must be a plain dense tensor"):
+        fg.matmul(x, x, x.to_sparse(), epilogue=np.add)
     with pytest.raises(TypeError, match="a has type"):
         fg.matmul(x.to(torch.float8_e4m3fnuz), x)
     with pytest.raises(ValueError, match="b is on the device meta"):

@@ -16,7 +16,7 @@ from flexgemm.backends.emulator import EMULATOR
 from flexgemm.backends.emulator.program import lay_out
 from flexgemm.lang import Tile, TileLayout, arange, dtypes, ir, isa, when
 from flexgemm.lang.arguments import Table
-from flexgemm.lang.isa import barriers, convert, copies, dpx, matrix, memory, threads, wgmma
+from flexgemm.lang.isa import barriers, bits, convert, copies, dpx, matrix, memory, threads, wgmma
 from flexgemm.lang.isa.approximate import approximate_divide, flushing_exp2, flushing_reciprocal
 
 from .support import bf16, describe, e4m3, e5m2, exact, run, small
@@ -161,6 +161,25 @@ def atomics(space):
     x = np.int32(RNG.integers(-50, 50, 64)) | 4
     folds = [x.sum(), x.min(), x.max(), np.bitwise_and.reduce(x), np.bitwise_or.reduce(x)]
     exercise(atomic_updates, 1, [x], np.int32([*folds, 5, 6, 1]), space)
+
+
+def bits_and_warp_reductions():
+    def bit_sets(x, out):
+        t = lang.thread_index()
+        results = [bits.count_bits(x[t]), bits.highest_bit(x[t]), bits.one_bit(3 * t - 9), bits.bits_below(x[t], 3 * t)]
+        results += [threads.warp_reduction(name)(x[t]) for name in ("add", "min", "max", "or")]
+        for row, value in enumerate(results):
+            out[row, t] = value.view("i4")
+
+    x = (words(32).astype("u8") >> np.arange(1, 33, dtype="u8")).tolist()
+    expected = [
+        [word.bit_count() for word in x],
+        [word.bit_length() - 1 for word in x],
+        [2**place if 0 <= place < 32 else 0 for place in range(-9, 87, 3)],
+        [word % 2 ** (3 * t % 32) for t, word in enumerate(x)],
+        *([ufunc.reduce(x)] * 32 for ufunc in (np.add, np.minimum, np.maximum, np.bitwise_or)),
+    ]
+    exercise(bit_sets, 1, [np.uint32(x)], np.array(expected).astype("i4"))
 
 
 def parameters():
@@ -402,6 +421,7 @@ for dtype in (np.dtype("f2"), bf16, e4m3, e5m2):
     conversions(dtype)
 approximations()
 parameters()
+bits_and_warp_reductions()
 dynamic_programming()
 tf32_rounding()
 for size in (1, 2, 4, 8, 16):

@@ -26,7 +26,7 @@ class Case:
     build: Callable[[], Trial]
     operations: float
     bytes: float  # that must cross the memory bus
-    clock: str = "device"  # or "host", for the time that a call takes to return
+    clock: str = "device"  # or "host", for the time that a call takes to return; or "wall", for that and its work
     calls: int = 1  # that a peer may make for it
     cold: bool | None = None  # whether the L2 cache is kept cold; by default, if the case is bound by memory
 

@@ -5,11 +5,12 @@ import math
 import random
 from collections.abc import Iterator
 
+from . import sparse
 from .case import Case
 from .components import pairs, semirings, structured
 from .contractions import contractions
 from .fusion import fused, paper
-from .groups import engines, grouped, inception
+from .groups import engines, group_calls, grouped, inception
 from .many import batched, gradients, ragged
 from .number_types import dgemm, double, fp8, int8, single, weights
 from .products import TRANSPOSES, product
@@ -58,6 +59,7 @@ def host(draw: random.Random | None) -> Iterator[Case]:
     n = 8 * draw.randrange(8, 64) if draw else 256
     yield product("host", "one launch", n, n, n, "bf16", "NN", clock="host")
     yield product("host", "two launches", n + 1, n + 1, 1025, "bf16", "NN", clock="host")
+    yield from group_calls(draw)
 
 
 SCHEDULES = mixed, decode, thin, deep, ampere, derivation
@@ -65,7 +67,21 @@ NUMBERS = single, double, dgemm, int8, fp8, weights
 MANY = batched, grouped, engines, inception, ragged, gradients, contractions
 FAMILIES = {
     family.__name__: family
-    for family in (squares, llama, odd, *SCHEDULES, fused, paper, structured, pairs, semirings, *NUMBERS, *MANY, host)
+    for family in (
+        squares,
+        llama,
+        odd,
+        *SCHEDULES,
+        fused,
+        paper,
+        structured,
+        pairs,
+        semirings,
+        *NUMBERS,
+        *MANY,
+        *sparse.FAMILIES,
+        host,
+    )
 }
 
 

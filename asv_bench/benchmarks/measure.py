@@ -75,17 +75,43 @@ def device_timer(calls: list[Callable[[], Any]]) -> Timer:
     return timer
 
 
-def host_timer(call: Callable[[], Any]) -> Timer:
+def host_timer(call: Callable[[], Any], calls: int) -> Timer:
     import torch
 
     def timer() -> float:
         torch.cuda.synchronize()
         start = time.perf_counter()
-        for _ in range(HOST_CALLS):
+        for _ in range(calls):
             call()
-        return (time.perf_counter() - start) / HOST_CALLS
+        return (time.perf_counter() - start) / calls
 
     return timer
+
+
+def wall_timer(call: Callable[[], Any], calls: int) -> Timer:
+    import torch
+
+    def timer() -> float:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            call()
+        torch.cuda.synchronize()
+        return (time.perf_counter() - start) / calls
+
+    return timer
+
+
+def _by_the_clock(contenders: dict[str, Callable[[], Any]]) -> dict[str, float]:
+    import cupy
+    import torch
+
+    once = race({name: wall_timer(call, 1) for name, call in contenders.items()}, 1)
+    timers = {name: wall_timer(call, math.ceil(SAMPLE_SECONDS / once[name])) for name, call in contenders.items()}
+    times = race(timers, ROUNDS if max(once.values()) < LONG_SECONDS else ROUNDS // 5)
+    cupy.get_default_memory_pool().free_all_blocks()
+    torch.cuda.empty_cache()
+    return times
 
 
 def race(timers: dict[str, Timer], rounds: int = ROUNDS) -> dict[str, float]:
@@ -116,7 +142,11 @@ def measure(case: Case) -> dict[str, float]:
         if not (error := check(contender())) <= (1 if name == OURS else PEER_ERROR):
             raise AssertionError(f"{case.name}: {name}'s result is wrong, by {error:.3g} units")
     if case.clock == "host":
-        return race({name: host_timer(call) for name, call in trials[0].contenders.items()})
+        return race(
+            {name: host_timer(call, max(HOST_CALLS // case.calls, 10)) for name, call in trials[0].contenders.items()}
+        )
+    if case.clock == "wall":
+        return _by_the_clock(trials[0].contenders)
     estimate = max(case.operations / 6e14, case.bytes / 3e12, 1e-5, 3e-6 * case.calls)
     turns = trials * max(1 + 3 * (case.calls > 1), round(SAMPLE_SECONDS / estimate / len(trials)))
     timers = {name: device_timer([trial.contenders[name] for trial in turns]) for name in trials[0].contenders}

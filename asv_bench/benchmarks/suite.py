@@ -168,6 +168,26 @@ class Contractions(_Family):
         return self.measured()
 
 
+class Spgemm(_Family):
+    def setup_cache(self) -> Times:
+        return self.measured()
+
+
+class Tiled(_Family):
+    def setup_cache(self) -> Times:
+        return self.measured()
+
+
+class Reused(_Family):
+    def setup_cache(self) -> Times:
+        return self.measured()
+
+
+class Spmm(_Family):
+    def setup_cache(self) -> Times:
+        return self.measured()
+
+
 class Host(_Family):
     def setup_cache(self) -> Times:
         return self.measured()

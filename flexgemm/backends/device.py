@@ -36,5 +36,7 @@ class Device(Protocol):
 
     def copy(self, target: int, source: int, size: int, stream: int) -> None: ...
 
+    def clear(self, pointer: int, size: int, stream: int) -> None: ...
+
     def timer(self, works: Sequence[Callable[[int], None]]) -> Callable[[], list[float]]:
         """Each of `works` queues launches on a stream. The timer runs them in turn, and gives each one's seconds."""

@@ -5,6 +5,7 @@ from typing import Any
 
 from ..interop import UNREADY
 from ..interop.base import stream_handle
+from ..sparse.layouts import as_layout, is_sparse
 from .arguments import Arguments
 from .fingerprint import Volatile
 from .keys import READERS, read_static
@@ -30,6 +31,8 @@ def call(a: Any, b: Any, operands: tuple[Any, ...], fields: dict[str, Any], out:
     prepared, available = _calls.get(key), math.inf
     while True:
         try:
+            if prepared is None and (is_sparse(a) or is_sparse(b)):
+                return call(as_layout(a, 0, stream), as_layout(b, 1, stream), operands, fields, out, stream)
             if prepared is None:
                 return _cold_call(Arguments.of(a, b, operands, fields, out), stream, key, available)
             if stream is None:
@@ -52,7 +55,8 @@ def _cold_call(given: Arguments, stream: Any, key: Any, available: float) -> Any
     with home.on_stream(handle):
         arguments = arguments.resolved()
         prepared = (HostCall if home.device is None else DeviceCall)(arguments, home, available)
-        if key is not None and not is_unready(key):
+        # A scalar that has been made an array has a word of the wrong kind.
+        if key is not None and not is_unready(key) and len(given.arrays()) == len(arguments.arrays()):
             if len(_calls) >= MAX_CALLS:
                 forget_calls()
             _calls[key] = prepared

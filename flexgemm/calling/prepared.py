@@ -12,7 +12,7 @@ from ..interop.mirror import FRAMEWORK as MIRRORS
 from ..interop.mirror import Mirror, Uploads
 from ..lang.dtypes import u8
 from ..memo import memoised
-from ..planning.aliasing import Hazard, hazards, overlaps_itself
+from ..planning.aliasing import Hazard, check_out, hazards
 from ..planning.lowering import Lowered
 from .arguments import Arguments, Found
 
@@ -32,8 +32,7 @@ class DeviceCall:
         assert device is not None
         posed, lowered = arguments.planned(device.target, available, device.check_size)
         given, new = ((), posed.written) if arguments.values["out"] is None else (posed.written, ())
-        if any(map(overlaps_itself, given)):
-            raise ValueError("out has elements that share their memory, as a broadcast array does")
+        check_out(given)
         self.hazards = hazards(posed.job, given) if given else []
         self.clashes = [Hazard(*pair) for pair in itertools.combinations(given, 2)]
         self.written = [tensor.pointer.index for tensor in given]

@@ -14,6 +14,7 @@ from .instruction import Threads, in_place, instruction, out, vector
 from .isa.threads import block_count, block_index, lane_index, shuffle, sync_block, sync_warp, thread_index, warp_index
 from .kernel import Launch, configure, launch, start_early
 from .pairs import as_complex, as_dual
+from .pointer import Pointer
 from .shared import Padded, Swizzled, Tile, TileLayout, allocate, ceil_div, round_up
 from .tensor import Tensor
 from .value import Value, arange, as_value, empty, fma, stack, variable
@@ -22,6 +23,7 @@ __all__ = [
     "Launch",
     "Long",
     "Padded",
+    "Pointer",
     "Size",
     "Slot",
     "Swizzled",

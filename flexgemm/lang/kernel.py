@@ -59,11 +59,11 @@ class Launch:
     """A kernel, its grid and its arguments."""
 
     kernel: ir.Kernel
-    blocks: int
+    blocks: Any  # an int; or a `Slot`, if every argument is one too, and an integer
     arguments: tuple[Argument, ...]
 
 
-def launch(function: Callable[..., None], blocks: int, *trees: Any) -> Launch:
+def launch(function: Callable[..., None], blocks: Any, *trees: Any) -> Launch:
     """Describe a launch of `function(*trees)` on `blocks` blocks, tracing it unless only its arguments are new."""
     static, arguments = split(trees)
     return Launch(trace(_Call(function, static, trees)), blocks, arguments)

@@ -12,7 +12,7 @@ from .isa.threads import lane_index, shuffle
 from .value import Value, stack
 
 State = Sequence[Any]
-Reduce = Callable[[np.ufunc, Value], Value]  # combines some of a value's elements, and keeps their axes
+Reduce = Callable[[np.ufunc, Any], Value]  # combines some of a value's elements, and keeps their axes
 
 
 def _extreme(ufunc: np.ufunc, dtype: DType) -> Any:

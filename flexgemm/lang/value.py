@@ -235,7 +235,7 @@ def as_value(x: Any, dtype: DTypeLike) -> Value:
     return x.astype(dtype) if isinstance(x, Value) else _emit("cast", np.dtype(dtype), operand(x, np.dtype(dtype)))
 
 
-def stack(values: Sequence[Value]) -> Value:
+def stack(values: Sequence[Any]) -> Value:
     """Join values of one shape and type along a new first axis."""
     result = empty((len(values), *values[0].shape), values[0].dtype)
     for position, value in enumerate(values):

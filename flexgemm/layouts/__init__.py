@@ -6,11 +6,13 @@ from .base import Layout
 from .convolution import Im2col
 from .pairs import Dual, Interleaved, Planar
 from .quantised import Quantised, Scaled
+from .sparse import Compressed
 from .structured import Banded, Diagonal, Symmetric, Triangular, Zero
 from .views import Gather, Scatter, Transposed
 
 __all__ = [
     "Banded",
+    "Compressed",
     "Diagonal",
     "Dual",
     "Gather",

@@ -58,6 +58,10 @@ class Semiring(Operator):
         finite = dtype in FLOATS or np.isfinite(self.zero)
         return self.zero if finite else np.iinfo(dtype).max if self.zero > 0 else np.iinfo(dtype).min
 
+    def term(self, x: Any, y: Any) -> Any:
+        """`multiply` in a kernel, for any two widened elements."""
+        return self.multiply(x, y)
+
     def _added(self, best: Any, witness: Any, term: Any, k: Any, present: Sequence[Any]) -> tuple[Any, Any]:
         total = self.add(best, term).astype(best.dtype)
         for mask in present:

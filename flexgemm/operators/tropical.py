@@ -54,6 +54,10 @@ class Tropical(Semiring):
         marker = x.apply("where", small, np.asarray(infinity // 2, dtype), np.asarray(infinity, dtype))
         return {"value": np.where(wide == infinity, marker, wide), "infinity": marker}
 
+    def term(self, x: Any, y: Any) -> Any:
+        infinity = self.identity(x.dtype)
+        return x + y if x.dtype in FLOATS else _exact_sum(x, y, (infinity, infinity), infinity)
+
     def start(self, core: Core) -> Any:
         return super().start(core), variable(False, name="small")
 

@@ -28,6 +28,17 @@ class Codes:
     parameters: tuple[Symbol, ...]
 
 
+@attrs.frozen(eq=False)
+class Entries:
+    """An operand that is `Compressed`."""
+
+    side: int
+    pointers: Symbol
+    indices: Symbol
+    values: Symbol
+    present: Symbol | None = None  # which of the other operand's elements are
+
+
 @attrs.define(eq=False)
 class Factors:
     a: Symbol
@@ -39,6 +50,7 @@ class Factors:
     identity: object
     types: Types
     codes: Sequence[Codes | None] = (None, None)
+    entries: Entries | None = None
     scales: Sequence[Symbol | None] = (None, None)  # that `a` and `b` lack, as rows by K
     ranges: Sequence[tuple[Symbol, ...]] = ((), ())
     condition: Symbol | None = None  # the product is computed this way only if this holds

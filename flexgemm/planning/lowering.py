@@ -19,6 +19,7 @@ from ..kernels.ragged import LISTERS, Listing, Ragged, Sliced, list_tiles
 from ..kernels.register_routes import Inlined, Unpacked
 from ..kernels.routes_in import AsyncIn, TmaIn
 from ..kernels.routes_out import Partials, PredicatedOut, TmaOut
+from ..kernels.row_sums import RowSums, row_sums
 from ..kernels.scattering import THREADS, WAYS, Combining, combine, merge
 from ..kernels.schedule import Schedule
 from ..kernels.specialised import specialised
@@ -108,6 +109,8 @@ class _Lowering:
                 self.sort(step)
             elif isinstance(step, Combining):
                 self.launch(combine, ceil_div(step.items, THREADS), step.items, step, self.target.has_tma)
+            elif isinstance(step, RowSums):
+                self.launch(row_sums, step.blocks, step.blocks, step, self.target.has_tma)
             elif step.is_retry:  # that is rare: it is not held to the schedule, and takes no workspace for packing
                 self.product(step, choose(step, self.target, Schedule(pack=False), None))
             else:

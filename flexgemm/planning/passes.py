@@ -13,7 +13,8 @@ from ..lang.dtypes import boolean
 from ..lang.reductions import Derived
 from ..lang.symbol import Symbol
 from .factors import Factors
-from .problem import Fold, Problem, Step
+from .problem import Fold, Step
+from .sparse import sparse_pass
 from .sweep import Store, sweep
 
 
@@ -80,9 +81,11 @@ def _redirected(result: Store, reduction: Derived) -> Symbol | None:
     return reshaped(result.place) if mine == whole else None
 
 
-def _passes(factors: Factors, stores: list[Store]) -> list[Problem]:
+def _passes(factors: Factors, stores: list[Store]) -> list[Step]:
     """One pass; or one that also watches its sums, and its retry."""
     graph = factors.a.graph
+    if factors.entries:
+        return sparse_pass(factors, stores)
     if factors.retry is None or 0 in stores[0].shape:
         return [sweep(factors, stores)]
     alarm = graph.scratch(boolean, (1, 16)) if factors.failure is None else None  # packing clears whole vectors

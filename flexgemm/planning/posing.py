@@ -16,17 +16,18 @@ from ..lang.dtypes import PARTS, DType, boolean, f32, i64
 from ..lang.functions import promote
 from ..lang.graph import Graph
 from ..lang.symbol import Symbol
-from ..layouts import Dual, Layout, Quantised
+from ..layouts import Compressed, Dual, Layout, Quantised
 from ..operators import Operator, Types
 from ..transforms.base import blocks_of, transformed_type
-from .factors import Codes, Factors, product_type, rows_by_k
-from .forms import product_sizes
+from .factors import Codes, Entries, Factors, product_type, rows_by_k
+from .forms import Form, Member, product_sizes
 from .passes import arrange
 from .precision import with_method
 from .problem import Job
 from .results import results
+from .sparse import entry_values, with_entries
 from .spec import Spec
-from .tracing import returned, symbolic
+from .tracing import layout_shape, returned, symbolic
 from .variants import Pattern, variants, written_out
 
 
@@ -50,7 +51,10 @@ def pose(
 ) -> Posed:
     """If there is no `out`, the results' arrays take the slots from `free_slot` on."""
     graph, operator = Graph(), spec.operator
-    (a, a_pattern, a_codes), (b, b_pattern, b_codes) = _operand(graph, a, 0), _operand(graph, b, 1)
+    entries: list[Entries] = []
+    (a, a_pattern, a_codes), (b, b_pattern, b_codes) = _operand(graph, a, 0, entries), _operand(graph, b, 1, entries)
+    if entries and type(spec.form) not in (Form, Member):
+        raise TypeError("a sparse matrix can be an operand of matmul or gemm, but not of einsum or ragged_matmul")
     form = symbolic(graph, spec.form, Role.STATIC)
     with form.tracing(a, b):
         wide = part_types(operator, a, b).accumulator
@@ -75,14 +79,13 @@ def pose(
         found.stage(matrices.staged)
     if matrices.slices and operator.group > 1:
         raise TypeError(f"{type(operator).__name__} packs K in words, so its groups cannot lie along K")
+    if matrices.slices and type(operator).exponents is not Operator.exponents:
+        raise TypeError(f"{type(operator).__name__} scales whole rows, so its groups cannot lie along K")
     a, a_pattern, a_codes = _as_matrices(matrices.left, a, a_pattern, a_codes)
     b, b_pattern, b_codes = _as_matrices(matrices.right, b, b_pattern, b_codes)
     batch = product_sizes(a.shape, b.shape)[0]
     plain = Factors(a, b, batch, acc.shape, matrices, operator, identity, types, (a_codes, b_codes))
-    dense = not (a_pattern or b_pattern)
-    ways = written_out(plain) if dense and not spec.schedule.given else []
-    ways = ways or variants(with_method(spec, plain, target, dense=dense), (a_pattern, b_pattern), target.capability)
-    steps = arrange(ways, found.stores)
+    steps = arrange(_ways(spec, plain, (a_pattern, b_pattern), entries, target), found.stores)
     job = Job((*found.before, *steps, *found.after), graph.workspace_bytes)
     return Posed(
         job,
@@ -91,6 +94,15 @@ def pose(
         several,
         graph.uses_sizes or not type(operator).__module__.startswith("flexgemm."),
     )
+
+
+def _ways(
+    spec: Spec, plain: Factors, patterns: Sequence[Pattern | None], entries: Sequence[Entries], target: Target
+) -> list[Factors]:
+    if entries:
+        return [with_entries(plain, entries, next((x.present for x in patterns if x), None))]
+    ways = [] if any(patterns) or spec.schedule.given else written_out(plain)
+    return ways or variants(with_method(spec, plain, target, dense=not any(patterns)), patterns, target.capability)
 
 
 def part_types(operator: Operator, a: Any, b: Any) -> Types:
@@ -106,7 +118,9 @@ def widened(operator: Operator, x: Any, dtype: DType) -> Any:
     return operator.widened(x, dtype)
 
 
-def _operand(graph: Graph, x: Any, side: int) -> tuple[Symbol, Pattern | None, Codes | None]:
+def _operand(graph: Graph, x: Any, side: int, entries: list[Entries]) -> tuple[Symbol, Pattern | None, Codes | None]:
+    if isinstance(x, Compressed):
+        return entry_values(symbolic(graph, x, Role.STATIC), layout_shape(x), side, entries), None, None
     layouts: list[Layout] = []
     symbol = symbolic(graph, x, Role.ARRAY, found=layouts)
     layout, index = layouts[-1] if layouts else None, graph.indices(symbol.shape)

@@ -7,6 +7,7 @@ from typing import Any
 import attrs
 
 from ..kernels.boxes import Boxes, vector_bytes
+from ..kernels.row_sums import RowSums
 from ..kernels.scattering import Combining
 from ..lang import Tensor, round_up
 from ..lang.dtypes import BYTES, FP8, HALVES, DType, c128, f32, f64, i32, tf32
@@ -222,7 +223,7 @@ class Sort:
         return (self.keys,)
 
 
-Step = Problem | Fold | Sort | Combining
+Step = Problem | Fold | Sort | Combining | RowSums
 
 
 @attrs.frozen(cache_hash=True)
@@ -232,10 +233,12 @@ class Job:
 
     @property
     def operations(self) -> int:
-        """A measure of the work, in which a product's sizes are rounded up to 32, and a term of a fold counts 32."""
+        """A measure of the work, in which a product's sizes are rounded up to 32, and any other term counts 32."""
         products = (
             (1 if x.slices else x.count, *(round_up(n, 32) for n in (*x.shape[-2:], x.k or 1)))
             for x in self.steps
             if isinstance(x, Problem)
         )
-        return sum(map(math.prod, [*products, *((32, *x.shape) for x in self.steps if isinstance(x, Fold))]))
+        folds = ((32, *x.shape) for x in self.steps if isinstance(x, Fold))
+        sums = ((32, x.sizes[0] + x.sizes[3], round_up(x.sizes[1], 32)) for x in self.steps if isinstance(x, RowSums))
+        return sum(map(math.prod, [*products, *folds, *sums]))

@@ -10,13 +10,13 @@ import attrs
 import numpy as np
 from cuda.bindings import driver as cu
 
-from ...lang import Launch, ir
+from ...lang import Launch, Slot, ir
 from ..device import Program
 from ..targets import Target
 from . import driver, printer
 from .compiler import cubin
 from .driver import CudaError, check
-from .launcher import Launcher
+from .launcher import Launcher, OpenLauncher
 from .timer import Timer
 
 KEPT_BYTES = 256 * 2**20
@@ -113,7 +113,9 @@ class Gpu:
         return self._functions[source]
 
     def load(self, launches: Sequence[Launch]) -> Program:
-        launchers = [Launcher(self._function(launch.kernel), launch) for launch in launches]
+        launchers = [
+            (OpenLauncher if isinstance(x.blocks, Slot) else Launcher)(self._function(x.kernel), x) for x in launches
+        ]
         context, get_context = int(self.context), cu.cuCtxGetCurrent
 
         def run(words: Sequence[Any], stream: int) -> None:
@@ -147,6 +149,10 @@ class Gpu:
     def copy(self, target: int, source: int, size: int, stream: int) -> None:
         with self:
             check(cu.cuMemcpyDtoDAsync(target, source, size, stream))
+
+    def clear(self, pointer: int, size: int, stream: int) -> None:
+        with self:
+            check(cu.cuMemsetD8Async(pointer, 0, size, stream))
 
     def timer(self, works: Sequence[Callable[[int], None]]) -> Timer:
         return Timer(self, works)

@@ -1,6 +1,7 @@
 """Launching one kernel again and again, at the least cost to the host."""
 
 import ctypes
+import operator
 import struct
 import threading
 from collections.abc import Callable, Sequence
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver as cu
 
-from ...lang import Launch, Slot, TensorMap
+from ...lang import Launch, Slot, TensorMap, ir
 from ...lang.arguments import Table
 from .driver import check
 
@@ -33,6 +34,19 @@ def _encode(tensor: TensorMap, address: int) -> Any:
             cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
     )
+
+
+def _configuration(kernel: ir.Kernel, blocks: int) -> Any:
+    config = cu.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads, 1, 1
+    config.sharedMemBytes = kernel.shared_bytes
+    if kernel.early:
+        early = cu.CUlaunchAttribute()
+        early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = 1
+        config.attrs, config.numAttrs = [early], 1
+    return config
 
 
 class Launcher:
@@ -61,15 +75,7 @@ class Launcher:
             start += size
         self._words: Sequence[Any] = [None] * (1 + max((abs(index) for index, _ in self._fields), default=0))
         self._stream: int | None = None
-        self._config = config = cu.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
-        config.blockDimX, config.blockDimY, config.blockDimZ = launch.kernel.threads, 1, 1
-        config.sharedMemBytes = launch.kernel.shared_bytes
-        if launch.kernel.early:
-            early = cu.CUlaunchAttribute()
-            early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            early.value.programmaticStreamSerializationAllowed = 1
-            config.attrs, config.numAttrs = [early], 1
+        self._config = _configuration(launch.kernel, launch.blocks)
 
     def _word_writer(self, slot: Slot, start: int) -> Callable[[Any], object]:
         memory, offset = self._memory, slot.offset
@@ -103,6 +109,29 @@ class Launcher:
                 for table, data in self._tables:
                     table.fill(data, words)
                 self._words = words
+            if stream != self._stream:
+                self._config.hStream = self._stream = stream
+            result = cu.cuLaunchKernelEx(self._config, self._function, self._parameters, 0)
+        if result[0]:
+            check(result)
+
+
+class OpenLauncher:
+    """For a launch whose grid and arguments are all integers among the words. It packs them afresh, in one go."""
+
+    def __init__(self, function: Any, launch: Launch) -> None:
+        slots: Any = launch.arguments
+        layout = struct.Struct("".join(slot.dtype.char for slot in slots) + "0q")
+        self._function, self._lock, self._config = function, threading.Lock(), _configuration(launch.kernel, 1)
+        self._memory, self._pack = ctypes.create_string_buffer(layout.size), layout.pack_into
+        self._struct = ctypes.c_void_p(ctypes.addressof(self._memory))
+        self._parameters, self._stream = ctypes.addressof(self._struct), 0
+        self._picked = operator.itemgetter(launch.blocks.index, *(slot.index for slot in slots))
+
+    def launch(self, words: Sequence[Any], stream: int) -> None:
+        with self._lock:
+            self._config.gridDimX, *arguments = self._picked(words)
+            self._pack(self._memory, 0, *arguments)
             if stream != self._stream:
                 self._config.hStream = self._stream = stream
             result = cu.cuLaunchKernelEx(self._config, self._function, self._parameters, 0)

@@ -42,9 +42,8 @@ class Emulator:
             with np.errstate(all="ignore"):
                 for launch in launches:
                     tables = {x: self._filled(x, words) for x in launch.arguments if isinstance(x, Table)}
-                    self._run(
-                        launch, [tables[x].pointer if x in tables else _resolve(x, words) for x in launch.arguments]
-                    )
+                    arguments = [tables[x].pointer if x in tables else _resolve(x, words) for x in launch.arguments]
+                    self._run(attrs.evolve(launch, blocks=_resolve(launch.blocks, words)), arguments)
 
         return run
 
@@ -76,6 +75,9 @@ class Emulator:
 
     def copy(self, target: int, source: int, size: int, stream: int) -> None:
         self.memory.span(target, target + size)[:] = self.memory.span(source, source + size)
+
+    def clear(self, pointer: int, size: int, stream: int) -> None:
+        self.memory.span(pointer, pointer + size)[:] = 0
 
     def timer(self, works: Sequence[Callable[[int], None]]) -> Callable[[], list[float]]:
         return lambda: [timeit.timeit(functools.partial(work, 0), number=1) for work in works]

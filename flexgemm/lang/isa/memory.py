@@ -8,6 +8,7 @@ import numpy as np
 from ..dtypes import DType, boolean, f32, f64, i32, u16, u32, u64, unsigned
 from ..instruction import Issuer, Space, Threads, instruction, out, vector
 from ..value import Value
+from .threads import REDUCTIONS
 
 ADDRESS = {"global": u64, "shared": i32}
 
@@ -87,13 +88,11 @@ def fence(threads: Threads) -> None:
 
 _ATOMIC_TYPES = {i32: "s32", u32: "u32", u64: "u64", f32: "f32", f64: "f64"}
 _COMBINE: dict[str, Any] = {
-    "add": np.add,
-    "min": np.minimum,
-    "max": np.maximum,
+    **REDUCTIONS,
     "and": np.bitwise_and,
-    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
     "exch": lambda old, new: new,
-    "cas": lambda old, expected, new: new if old == expected else old,
+    "cas": lambda old, expected, new: np.where(old == expected, new, old),
 }
 
 
@@ -109,11 +108,15 @@ def atomic(operation: str, space: Space, dtype: DType, *, ordered: bool = False)
     ptx = f"{opcode} $old, [$address], {', '.join('$' + key for key in values)};"
     ports: dict[str, Any] = {"old": out(dtype), "address": ADDRESS[space], **values}
 
-    @instruction(ptx, ports, name=f"atomic_{operation}_{space}{'_ordered' * ordered}", serial=True)
-    def meaning(threads: Threads, address: int, *operands: Any) -> Any:
-        old = threads.load(space, np.array([address]), dtype, 1, queue="atomic")
-        new = _COMBINE[operation](old, *(np.array(x, dtype) for x in operands))
-        threads.store(space, np.array([address]), np.reshape(new, (1, 1)), queue="atomic")
-        return old[0, 0]
+    @instruction(ptx, ports, name=f"atomic_{operation}_{space}{'_ordered' * ordered}")
+    def meaning(threads: Threads, address: np.ndarray, *operands: np.ndarray) -> Any:
+        found, waiting = np.zeros(address.shape, dtype), np.arange(address.size)
+        while len(waiting):  # of those at one address, one at a time
+            firsts, now = np.unique(address.flat[waiting], return_index=True)[1], np.zeros(address.shape, bool)
+            now.flat[waiting[firsts]], waiting = True, np.delete(waiting, firsts)
+            old = threads.load(space, address, dtype, 1, now, queue="atomic")[..., 0]
+            threads.store(space, address, _COMBINE[operation](old, *operands)[..., None], now, queue="atomic")
+            found[now] = old[now]
+        return found
 
     return meaning

@@ -10,6 +10,7 @@ from ..instruction import Condition, Issuer, Threads, instruction, out
 from ..value import Value, as_value
 
 WARP, WARPGROUP = 32, 128
+REDUCTIONS: dict[str, np.ufunc] = {"add": np.add, "min": np.minimum, "max": np.maximum, "or": np.bitwise_or}
 
 
 @instruction("mov.u32 $index, %tid.x;", {"index": out(i32)}, pure=True)
@@ -55,6 +56,19 @@ def lane_index() -> Value:
 def ballot(threads: Threads, vote: np.ndarray) -> Any:
     votes = vote.reshape(*vote.shape[:-1], -1, WARP)
     return (votes << np.arange(WARP, dtype=u32)).sum(-1).repeat(WARP, -1)
+
+
+@functools.cache
+def warp_reduction(operation: str) -> Issuer:
+    """The "add", "min", "max" or "or" of a word from each lane, in one instruction."""
+    dtype, ufunc = u32 if operation == "or" else i32, REDUCTIONS[operation]
+    ptx = f"redux.sync.{operation}.{'b32' if dtype == u32 else 's32'} $total, $word, -1;"
+
+    @instruction(ptx, {"total": out(dtype), "word": dtype}, name=f"warp_{operation}", scope=32)
+    def meaning(threads: Threads, word: np.ndarray) -> Any:
+        return ufunc.reduce(word.reshape(*word.shape[:-1], -1, WARP), -1).repeat(WARP, -1)
+
+    return meaning
 
 
 @instruction("{ .reg .pred p; elect.sync _|p, -1; selp.b32 $elected, 1, 0, p; }", {"elected": out(i32)}, scope=32)

@@ -1,0 +1,110 @@
+"""Each framework's sparse matrices, as the dense arrays that they are made of."""
+
+import importlib
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..lang.dtypes import DType
+from ..memo import memoised
+
+_ARRAYS = {"csr": ("indptr", "indices"), "csc": ("indptr", "indices"), "coo": ("row", "col")}
+
+
+class Stored(NamedTuple):
+    format: str  # "csr", "csc" or "coo"
+    indices: tuple[Any, Any]  # the pointers and the indices; or the rows and the columns
+    values: Any
+
+
+class SciPy:
+    types = "?bBhHiIlLqQfdFD"
+
+    def is_sparse(self, x: Any) -> bool:
+        return True
+
+    def stored(self, x: Any, name: str) -> Stored:
+        """Nothing is checked yet, so no other format is converted by code that would trust its indices."""
+        if x.format == "bsr":
+            try:
+                (x := x.copy()).check_format()
+            except ValueError as error:
+                raise ValueError(f"{name} is not a sound BSR matrix: {error}") from None
+        x = x if x.format in _ARRAYS else x.tocoo()
+        first, second = _ARRAYS[x.format]
+        return Stored(x.format, (self.flat(getattr(x, first)), self.flat(getattr(x, second))), self.flat(x.data))
+
+    def flat(self, x: Any) -> Any:
+        return np.ascontiguousarray(x)
+
+    def holds(self, dtype: DType) -> bool:
+        return dtype.char in self.types and dtype.type.__module__ == "numpy"
+
+    def csr(self, like: type, shape: tuple[int, int], pointers: Any, columns: Any, values: Any) -> Any:
+        matrix = _csr_class(like)((values, columns, pointers), shape=shape)
+        matrix.has_canonical_format = True
+        return matrix
+
+
+class CuPy(SciPy):
+    types = "?fdFD"
+
+    def __init__(self) -> None:
+        self.flat = importlib.import_module("cupy").ascontiguousarray  # type: ignore[method-assign]
+
+    def csr(self, like: type, shape: tuple[int, int], pointers: Any, columns: Any, values: Any) -> Any:
+        """The public constructor would wait for the GPU, and look through the indices."""
+        return _csr_class(like)._from_parts(values, columns, pointers, shape, has_canonical_format=True)
+
+
+@memoised
+def _csr_class(like: type) -> Any:
+    """An array for an array, and a matrix for a matrix."""
+    base = next(x for x in like.__mro__ if x.__name__ in ("sparray", "spmatrix"))
+    package = importlib.import_module(base.__module__.rpartition(".")[0])
+    return package.csr_array if base.__name__ == "sparray" else package.csr_matrix
+
+
+class Torch(SciPy):
+    def __init__(self) -> None:
+        self.torch: Any = importlib.import_module("torch")
+
+    def is_sparse(self, x: Any) -> bool:
+        return x.layout is not self.torch.strided
+
+    def stored(self, x: Any, name: str) -> Stored:
+        layout = x.layout
+        if layout is self.torch.sparse_csr:
+            stored = Stored("csr", (x.crow_indices(), x.col_indices()), x.values())
+        elif layout is self.torch.sparse_csc:
+            stored = Stored("csc", (x.ccol_indices(), x.row_indices()), x.values())
+        elif layout is self.torch.sparse_coo and not x.dense_dim():
+            stored = Stored("coo", tuple(x._indices()), x._values().detach().requires_grad_(x.requires_grad))
+        else:
+            raise TypeError(f"{name} must be a CSR, CSC or COO tensor with no dense axes, not {layout}")
+        return Stored(
+            stored.format, (self.flat(stored.indices[0]), self.flat(stored.indices[1])), self.flat(stored.values)
+        )
+
+    def flat(self, x: Any) -> Any:
+        return x.contiguous().resolve_conj().resolve_neg()
+
+    def holds(self, dtype: DType) -> bool:
+        return hasattr(self.torch, dtype.name)
+
+    def csr(self, like: type, shape: tuple[int, int], pointers: Any, columns: Any, values: Any) -> Any:
+        return self.torch.sparse_csr_tensor(pointers, columns, values, shape, check_invariants=False)
+
+
+_KINDS = {("scipy", "_spbase"): SciPy, ("cupyx", "_spbase"): CuPy, ("torch", "Tensor"): Torch}
+
+
+@memoised
+def _kind(cls: type) -> SciPy | None:
+    kinds = (_KINDS.get((base.__module__.partition(".")[0], base.__name__)) for base in cls.__mro__)
+    return next((kind() for kind in kinds if kind), None)
+
+
+def sparse_kind(x: Any) -> SciPy | None:
+    kind = _kind(type(x))
+    return kind if kind and kind.is_sparse(x) else None

@@ -1,0 +1,90 @@
+"""What kernels tell the host: faults in the operands, and sums."""
+
+from typing import Any
+
+from ..lang import ceil_div, round_up
+from ..lang.dtypes import DType, i32, i64, u64
+from .kernels import prefix
+from .kernels.matrices import END, Csr
+from .kernels.survey import BROKEN, FINDINGS, STRAY, UNSORTED, Words, survey
+from .kernels.team import BLOCK
+from .workshop import Vector, Workshop
+
+MAX_STRETCHES = 1024
+WARP_ENTRIES = 256  # that a warp should survey
+LEDGER = 32, i32
+_LENGTHS, _TOTALS = 12, 20  # where those start, after three operands' findings
+
+
+class Ledger:
+    def __init__(self, work: Workshop, memory: Vector | None = None) -> None:
+        self.work, self.memory = work, work.cleared(memory or work.empty(*LEDGER))
+        self.surveyed: list[tuple[Csr, str, str, str]] = []
+
+    def lengths(self, which: int) -> Vector:
+        """Of the lists of rows: 0 for counting, and 1 for filling."""
+        return self.memory.part(_LENGTHS + 4 * which, 4)
+
+    def totals(self, which: int) -> Vector:
+        return self.memory.part(_TOTALS + 2 * which, 1, u64)
+
+    def survey(self, x: Csr, name: str, words: Words | None = None, axes: tuple[str, str] = ("row", "column")) -> None:
+        run = max(1, min(32, WARP_ENTRIES * x.rows // (x.entries or 1)))
+        self.work.run(survey, ceil_div(x.rows or 1, run * BLOCK // 32), x, run, self.watching(x, name, axes), words)
+
+    def watching(self, x: Csr, name: str, axes: tuple[str, str]) -> Vector:
+        """A place for the findings on one more operand."""
+        self.surveyed.append((x, name, *axes))
+        return self.memory.part(FINDINGS * (len(self.surveyed) - 1), FINDINGS)
+
+    def read(self) -> "Reading":
+        """It waits for the stream, and raises if an operand is not sound."""
+        numbers = self.work.read(self.memory)
+        reading = Reading(numbers.tolist(), numbers[_TOTALS:].view(i64).tolist())
+        for at, operand in enumerate(self.surveyed):
+            broken, stray = reading.numbers[FINDINGS * at + BROKEN], reading.numbers[FINDINGS * at + STRAY]
+            if broken or stray:
+                raise ValueError(self._fault(END - (broken or stray), bool(broken), *operand))
+        return reading
+
+    def _fault(self, at: int, is_pointer: bool, x: Csr, name: str, major: str, minor: str) -> str:
+        if is_pointer:
+            ends = self.work.read(x.pointers.part(at, 1 + (at < x.rows))).tolist()
+            return (
+                f"{name} has a broken {major} pointer: {major} {at} runs from {ends[0]} to {ends[-1]}. "
+                f"They must start at 0, never fall, and end within the {x.entries} entries"
+            )
+        (index,) = self.work.read(x.columns.part(at, 1))
+        return f"{name} has the {minor} index {index} at entry {at}, which is out of range for its {x.width} {minor}s"
+
+
+class Reading:
+    def __init__(self, numbers: list[int], totals: list[int]) -> None:
+        self.numbers, self.totals = numbers, totals
+
+    def is_unsorted(self, operand: int) -> bool:
+        return bool(self.numbers[FINDINGS * operand + UNSORTED])
+
+    def lengths(self, which: int) -> list[int]:
+        return self.numbers[_LENGTHS + 4 * which :][:4]
+
+
+SUMS = MAX_STRETCHES, i64
+
+
+class Prefix:
+    """Launches that turn counts into pointers, and leave their sum in `total`."""
+
+    def __init__(self, work: Workshop, counts: Vector, total: Vector, sums: Vector | None = None) -> None:
+        stretch = round_up(ceil_div(counts.length or 1, MAX_STRETCHES), prefix.STEP)
+        self.work, self.count, self.blocks = work, counts.length, ceil_div(counts.length or 1, stretch)
+        self.arguments: tuple[Any, ...] = counts, counts.length, stretch, sums or work.empty(*SUMS)
+        work.run(prefix.tally, self.blocks, *self.arguments, total)
+
+    def pointers(self, dtype: DType) -> Vector:
+        self.work.run(prefix.scan, self.blocks, *self.arguments, pointers := self.work.empty(self.count + 1, dtype))
+        return pointers
+
+
+def index_type(entries: int, least: DType) -> DType:
+    return least if entries < 2**31 else i64

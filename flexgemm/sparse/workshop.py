@@ -1,0 +1,187 @@
+"""A device as one call uses it: arrays, launches and reading back. New sizes never trace or compile anything."""
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import attrs
+import numpy as np
+
+from ..backends import Device, Program, device_for_host_arrays
+from ..interop import UNREADY, Framework, framework_of
+from ..interop.base import stream_handle
+from ..interop.mirror import FRAMEWORK as MIRRORS
+from ..interop.mirror import Mirror
+from ..lang import Pointer, Slot, launch
+from ..lang.arguments import rebuilt
+from ..lang.dtypes import DType, i32, u8
+
+MAX_PROGRAMS = 1024
+_programs: dict[tuple[Any, ...], Program] = {}
+_checked: dict[Any, tuple[DType, Device]] = {}  # by an array's key, less its shape
+
+
+class Vector:
+    """Elements that lie in a row on a device. Its `owner` keeps them there."""
+
+    __slots__ = ("address", "dtype", "length", "owner")
+
+    def __init__(self, address: int, dtype: DType, length: int, owner: Any) -> None:
+        self.address, self.dtype, self.length, self.owner = address, dtype, length, owner
+
+    def part(self, start: int, length: int, dtype: DType | None = None) -> "Vector":
+        return Vector(
+            self.address + start * self.dtype.itemsize, self.dtype if dtype is None else dtype, length, self.owner
+        )
+
+
+class _Records(dict[type, Callable[[Any], Any] | None]):
+    """For a class of records that can change, and so hold arguments, what gets their fields; otherwise None."""
+
+    def __missing__(self, cls: type) -> Callable[[Any], Any] | None:
+        is_record = attrs.has(cls) and cls.__setattr__ is object.__setattr__
+        self[cls] = operator.attrgetter(*attrs.fields_dict(cls)) if is_record else None
+        return self[cls]
+
+
+_RECORDS = _Records()
+
+
+def _flatten(items: Iterable[Any], key: list[Any], words: list[int]) -> None:
+    """Whatever is not an int, a vector or a record is compiled in."""
+    for x in items:
+        if (kind := type(x)) is Vector:
+            key.append(x.dtype)
+            words.append(x.address)
+        elif kind is int:
+            words.append(x)
+        elif x is None or (fields := _RECORDS[kind]) is None:
+            key.append(x)
+        else:
+            key.append(kind)
+            _flatten(fields(x), key, words)
+
+
+def _slotted(x: Any, slots: list[Slot]) -> Any:
+    if type(x) in (Vector, int):
+        slots.append(Slot(len(slots)) if type(x) is Vector else Slot(len(slots), i32))
+        return Pointer(slots[-1], x.dtype) if type(x) is Vector else slots[-1]
+    if _RECORDS[type(x)]:
+        return rebuilt(x, **{name: _slotted(getattr(x, name), slots) for name in attrs.fields_dict(type(x))})
+    return x
+
+
+class Workshop:
+    """Use it in a `with`. It works where the array `like` is or, if that is on the host, on mirrors."""
+
+    def __init__(self, like: Any, stream: Any) -> None:
+        theirs = framework_of(type(like))
+        assert theirs is not None
+        self.theirs, device = theirs, theirs.device(like)
+        self.is_mirrored, self.device = device is None, device or device_for_host_arrays()
+        self.framework: Framework = self.theirs if device else MIRRORS
+        self.like = like if device else Mirror.outline(np.empty(0), self.device)
+        self._context = (
+            contextlib.nullcontext()
+            if stream is None
+            else self.framework.stream_setter(self.like)(stream_handle(stream))
+        )
+
+    def __enter__(self) -> "Workshop":
+        self._context.__enter__()
+        self.stream = self.framework.stream_getter(self.like)()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._context.__exit__(*error)
+
+    def vector(self, x: Any, name: str) -> Vector:
+        """For a contiguous array of one axis."""
+        words: list[Any] = []
+        framework: Any = framework_of(type(x))
+        key = framework.read(x, words)
+        if key is UNREADY or (known := _checked.get(key[1:])) is None:
+            framework.check(x, name)
+            if x.ndim != 1:
+                raise ValueError(f"{name} must have one axis, not the shape {tuple(x.shape)}")
+            if (device := framework.device(x)) is not None:
+                known = _checked[key[1:]] = framework.info(x).dtype, device
+            elif self.is_mirrored:
+                mirror = Mirror.of(framework.to_numpy(x), self.device, {})
+                return Vector(mirror.pointer, mirror.info.dtype, len(x), mirror)
+            else:
+                raise ValueError(f"{name} is on the host, but the other arrays are on {self.device.label}")
+        self.admit((framework, known[1]), name)
+        return Vector(words[0], known[0], key[0][0], x)
+
+    def admit(self, home: tuple[Framework, Device], name: str) -> None:
+        """Refuse what is somewhere else."""
+        framework, device = home
+        if device is not self.device or (self.is_mirrored and framework is not MIRRORS):
+            there, here = (
+                "the host" if x is MIRRORS else y.label for x, y in ((framework, device), (self.framework, self.device))
+            )
+            raise ValueError(f"{name} is on {there}, but the other arrays are on {here}")
+        if framework is not self.framework:
+            raise TypeError(f"{name} is a {framework.name} array, but the other arrays are {self.framework.name}'s")
+
+    def exported(self, x: Vector) -> Any:
+        """One that `empty` made, as an array of the caller's."""
+        return self.theirs.from_numpy(x.owner.to_numpy()) if self.is_mirrored else x.owner
+
+    def empty(self, length: int, dtype: DType) -> Vector:
+        return self.several((length, dtype))[0]
+
+    def several(self, *wanted: tuple[int, DType], purpose: str = "a sparse product's own use") -> list[Vector]:
+        """New arrays, for these lengths and types."""
+        framework, made = self.framework, []
+        try:
+            for length, dtype in wanted:
+                if length * dtype.itemsize > self.device.target.memory_bytes:
+                    raise MemoryError
+                array = framework.allocator(self.like, (length,), dtype)()
+                made.append(Vector(framework.pointer(array), dtype, length, array))
+        except (framework.out_of_memory, MemoryError):
+            made.clear()
+            size = sum(length * dtype.itemsize for length, dtype in wanted)
+            raise MemoryError(f"{self.device.label} has no room for the {size:,} bytes of {purpose}") from None
+        return made
+
+    def carved(self, *wanted: tuple[int, DType]) -> list[Vector]:
+        """The same, from one allocation."""
+        starts = [0]
+        for length, dtype in wanted:
+            starts.append(starts[-1] + (length * dtype.itemsize + 15 & -16))
+        whole = self.empty(starts[-1], u8)
+        return [Vector(whole.address + at, x[1], x[0], whole.owner) for at, x in zip(starts, wanted, strict=False)]
+
+    def copy(self, x: Vector) -> Vector:
+        copy = self.empty(x.length, x.dtype)
+        if x.length:
+            self.device.copy(copy.address, x.address, x.length * x.dtype.itemsize, self.stream)
+        return copy
+
+    def cleared(self, x: Vector) -> Vector:
+        if x.length:
+            self.device.clear(x.address, x.length * x.dtype.itemsize, self.stream)
+        return x
+
+    def read(self, x: Vector) -> np.ndarray:
+        """It waits for the stream."""
+        self.device.download(x.address, array := np.empty(x.length, x.dtype), self.stream)
+        return array
+
+    def run(self, kernel: Callable[..., None], blocks: int, *arguments: Any) -> None:
+        """In the kernel, an int is an int32 and a vector is a `Pointer`."""
+        if blocks:
+            key, words = [kernel, self.device], list[int]()
+            _flatten(arguments, key, words)
+            if (program := _programs.get(whole := tuple(key))) is None:
+                slots: list[Slot] = []
+                trees = [_slotted(x, slots) for x in arguments]
+                if len(_programs) >= MAX_PROGRAMS:
+                    _programs.clear()
+                program = _programs[whole] = self.device.load([launch(kernel, Slot(len(slots), i32), *trees)])
+            words.append(blocks)
+            program(words, self.stream)
