@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import zlib
 
 import numpy as np
 import pytest
@@ -16,7 +17,15 @@ if "FLEXGEMM_CACHE_DIR" not in os.environ:
 
 
 def pytest_addoption(parser):
-    parser.addoption("--whole-matrix", action="store_true", help="run all of test_gemmkernels.py, not a sample")
+    parser.addoption("--whole-matrix", action="store_true", help="run every case of the tests that are sampled")
+
+
+def pytest_collection_modifyitems(config, items):
+    """On the emulator, a `sampled` test runs a third of its cases. They are picked by their names."""
+    if device_for_host_arrays().in_host_memory and not config.getoption("--whole-matrix"):
+        left_out = {x for x in items if x.get_closest_marker("sampled") and zlib.crc32(x.name.encode()) % 3}
+        config.hook.pytest_deselected(items=list(left_out))
+        items[:] = [x for x in items if x not in left_out]
 
 
 def pytest_runtest_setup(item):

@@ -234,6 +234,7 @@ def test_layouts_check_their_parts():
 @pytest.mark.parametrize("arch", ARCHES)
 @pytest.mark.parametrize("dtype", [c32, "c8", "c16"], ids=str)
 @pytest.mark.parametrize("size", [2047, 4096])
+@pytest.mark.sampled
 def test_default_plans_do_not_spill(arch, dtype, size):
     z = np.zeros((size, size), dtype)
     assert_clean(fg.Gemm().plan(z, z, arch=arch))

@@ -156,6 +156,7 @@ def test_what_cannot_be_combined_is_named():
 
 @pytest.mark.parametrize("arch", ARCHES)
 @pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
+@pytest.mark.sampled
 def test_default_plans_do_not_spill(arch, dtype):
     x = Dual(*np.zeros((2, 4096, 4096), dtype))
     assert_clean(fg.Gemm().plan(x, x, arch=arch))

@@ -265,6 +265,7 @@ def test_weights_stay_with_their_framework(device):
 
 @pytest.mark.parametrize("arch", ARCHES)
 @pytest.mark.parametrize("m", [1, 64, 4096])
+@pytest.mark.sampled
 def test_default_plans_do_not_spill(arch, m):
     n, zeros = 8192, np.zeros
     q = Quantised(zeros((n, n // 8), "i4"), zeros((64, n), bf16), zeros((64, n), "u1"), n)

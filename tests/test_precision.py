@@ -55,6 +55,7 @@ def test_the_method_depends_on_type_size_and_precision(dtype, sizes, precision, 
     [("f4", "high"), ("f4", "tf32"), ("f4", "native"), ("f8", "high"), (e4m3, "native")],
     ids=str,
 )
+@pytest.mark.sampled
 def test_default_plans_do_not_spill(dtype, precision, arch):
     assert_clean(planned(dtype, 4096, 4096, 4096, arch, precision=precision))
 
@@ -95,6 +96,7 @@ def test_long_sums_of_few_results_stay_accurate(dtype, k, rng):
 @pytest.mark.parametrize(
     ("dtype", "operator"), [*HIGH, ("c8", ScaledSplit()), ("f4", Promoted(compensated=True))], ids=str
 )
+@pytest.mark.sampled
 def test_awkward_shapes(dtype, operator):
     check(operator, dtype)
 

@@ -86,6 +86,7 @@ def random_rule(draw):
 
 
 @pytest.mark.parametrize("seed", range(1, 25))
+@pytest.mark.sampled
 def test_random_sequences_of_rules(seed):
     """A rule is either refused, by name, or keeps the meaning. Longer sequences reach the later rules."""
     draw, rng = random.Random(seed), np.random.default_rng(seed)

@@ -31,6 +31,7 @@ CORES = [hopper_if(core) for core in ("wgmma", "mma", "scalar")]
 @pytest.mark.parametrize("orders", ORDERS)
 @pytest.mark.parametrize("dtype", ["f2", bf16], ids=str)
 @pytest.mark.parametrize("swap", [False, True])
+@pytest.mark.sampled
 def test_every_transpose_is_loaded_directly(core, orders, dtype, swap, rng):
     plan = checked_product(*operands(rng, 136, 200, 152, dtype, orders), schedule=fg.Schedule(core=core, swap=swap))
     assert len(plan.kernels) == 1

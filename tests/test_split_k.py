@@ -18,6 +18,7 @@ CASES += [("mma", "f2"), ("dmma", "f8"), ("dmma", "c16"), ("scalar", "f4"), ("sc
 
 @pytest.mark.parametrize(("core", "dtype"), CASES)
 @pytest.mark.parametrize("split", [3, 20])
+@pytest.mark.sampled
 def test_any_number_of_parts(core, dtype, split, rng):
     a, b = operands(rng, 70, 40, 600, dtype, "CF")
     result = fg.matmul(np.stack([a, -a]), b, schedule=fg.Schedule(core=core, split=split))

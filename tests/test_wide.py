@@ -29,6 +29,7 @@ def test_awkward_shapes(dtype):
 @pytest.mark.parametrize("core", CORES)
 @pytest.mark.parametrize("dtype", ["f4", "c8"])
 @pytest.mark.parametrize("width", [0, 8])
+@pytest.mark.sampled
 def test_pieces_are_as_accurate_as_multiply_add(core, dtype, width, rng):
     a, b = spread(rng, (48, 1000), dtype, width), spread(rng, (1000, 40), dtype, width)
     spec = fg.Gemm(operator=Split(), schedule=fg.Schedule(core=core))
@@ -116,6 +117,7 @@ def test_float64_by_other_routes(order, fields, rng):
 
 @pytest.mark.parametrize("arch", ARCHES)
 @pytest.mark.parametrize("size", [1500, 4096])
+@pytest.mark.sampled
 def test_default_plans_do_not_spill(arch, size):
     x = np.zeros((size, size), "f4")
     assert_clean(fg.Gemm(operator=Split()).plan(x, x, arch=arch))
