@@ -39,6 +39,12 @@ def test_either_side_in_any_format(rng, form):
         np.testing.assert_allclose(mine, theirs, atol=1e-13)
 
 
+def test_a_semiring_gets_its_factors_in_order_on_either_side():
+    a, b, operator = np.array([[10.0, 20]]), np.array([[1.0], [2]]), fg.operators.Semiring(np.add, np.subtract, 0)
+    assert_same(fg.matmul(sp.csr_array(a), b, operator=operator), [[27]])
+    assert_same(fg.matmul(a, sp.csr_array(b), operator=operator), [[27]])
+
+
 def test_vectors_and_empty_matrices(rng):
     a, v = whole(rng), small(rng, 301, "f8")
     assert_same(fg.matmul(a, v), a @ v)

@@ -27,6 +27,7 @@ class Termwise:
     identity: object  # see `Recipe`
     types: Types
     dtype: DType  # of a sum, with all its parts
+    is_transposed: bool = False  # the kernel's left factor is the operator's right one
 
     @property
     def is_sum(self) -> bool:
@@ -57,7 +58,8 @@ class Termwise:
 
     def term(self, x: Parts, y: Parts) -> list[Value]:
         if isinstance(self.operator, Semiring):
-            return [as_value(self.operator.term(x[0], y[0]), self.dtype)]
+            left, right = (y, x) if self.is_transposed else (x, y)
+            return [as_value(self.operator.term(left[0], right[0]), self.dtype)]
         return self.added(self.zero, x, y) if x else list(y)
 
     def merged(self, first: Parts, second: Parts) -> list[Value]:

@@ -94,7 +94,7 @@ def _row_sums(factors: Factors, values: Sequence[Any], places: Sequence[Any]) ->
         graph.formula(*left.parts),
         graph.formula(*right.parts),
         None if entries.present is None else graph.formula(oriented(entries.present).converted(boolean)),
-        Termwise(operator, factors.identity, factors.types, dtype),
+        Termwise(operator, factors.identity, factors.types, dtype, is_transposed=bool(entries.side)),
         (Size(m), Size(n), Size(k), Size(count)),
         lanes,
         sharers,
