@@ -43,6 +43,17 @@ def test_pytorch_in_halves_tiles_and_plans(torch, rng, device):
     assert torch.equal(fg.SparsePlan(x, x)(2 * x.values(), x).to_dense(), 2 * expected)
 
 
+@pytest.mark.parametrize("in_torch", [False, True])
+def test_a_plan_takes_host_values_of_any_framework_and_strides(torch, in_torch):
+    eye = torch.eye(3).to_sparse_csr() if in_torch else sp.eye_array(3, format="csr")
+    plan, numbers, tensor = fg.SparsePlan(eye, eye), np.arange(6.0), torch.arange(6.0)
+    for values in (numbers[::2], numbers[2::-1], np.broadcast_to(2.0, 3), tensor[::2], tensor[5:].expand(3)):
+        c = plan(values, eye)
+        assert (c.values() if in_torch else c.data).tolist() == values.tolist()
+    with pytest.raises(TypeError, match="a is a masked array"):
+        plan(np.ma.array(numbers[:3], mask=[0, 1, 0]), eye)
+
+
 @pytest.mark.parametrize("layout", ["sparse_csr", "sparse_coo"])
 def test_no_gradient_is_dropped_silently(torch, layout):
     x = torch.eye(3).to_sparse(layout=getattr(torch, layout)).requires_grad_()

@@ -3,8 +3,6 @@
 import importlib
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ..lang.dtypes import DType
 from ..memo import memoised
 
@@ -35,7 +33,8 @@ class SciPy:
         return Stored(x.format, (self.flat(getattr(x, first)), self.flat(getattr(x, second))), self.flat(x.data))
 
     def flat(self, x: Any) -> Any:
-        return np.ascontiguousarray(x)
+        """One of its arrays, as `Workshop.vector` takes it."""
+        return x
 
     def holds(self, dtype: DType) -> bool:
         return dtype.char in self.types and dtype.type.__module__ == "numpy"

@@ -97,7 +97,7 @@ class Workshop:
         self._context.__exit__(*error)
 
     def vector(self, x: Any, name: str) -> Vector:
-        """For a contiguous array of one axis."""
+        """For an array of one axis. On a device it must be contiguous, but on the host it may have any strides."""
         words: list[Any] = []
         framework: Any = framework_of(type(x))
         key = framework.read(x, words)
@@ -108,7 +108,7 @@ class Workshop:
             if (device := framework.device(x)) is not None:
                 known = _checked[key[1:]] = framework.info(x).dtype, device
             elif self.is_mirrored:
-                mirror = Mirror.of(framework.to_numpy(x), self.device, {})
+                mirror = Mirror.of(np.ascontiguousarray(framework.to_numpy(x)), self.device, {})
                 return Vector(mirror.pointer, mirror.info.dtype, len(x), mirror)
             else:
                 raise ValueError(f"{name} is on the host, but the other arrays are on {self.device.label}")
