@@ -143,6 +143,9 @@ class _Call:
         except Volatile:
             identity = object()
         arithmetic, dtype = _arithmetic(_Keyed(self.spec, identity, self.spec.out_dtype), a, b)
+        if identity is not None and not self.spec.operator.is_product:
+            # The remembered operator had this fingerprint once, but what it captured may have changed since.
+            arithmetic = attrs.evolve(arithmetic, operator=self.spec.operator)
         if not self.is_tiled:
             self.origin.check_type(dtype)
         return arithmetic, dtype

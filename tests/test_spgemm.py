@@ -143,6 +143,19 @@ def test_integer_infinity_and_saturation(method):
     assert fg.spgemm(a, b, operator=MinPlus(), method=method).data.tolist() == [top, top, top - 8, top, -12, 4]
 
 
+def test_an_operator_is_not_traced_from_an_earlier_one_that_has_changed():
+    def scaled(factor):
+        return Semiring(np.add, lambda x, y: factor[0] * x * y, 0)
+
+    a, first = sp.csr_array([[2.0]]), scaled(factor := [1.0])
+    assert fg.spgemm(a, a, operator=first).data == 4
+    factor[0] = 5.0
+    assert fg.spgemm(a, a, operator=scaled([1.0]), method="tiles").data == 4
+    assert fg.spgemm(a, a, operator=first).data == 20
+    programs = len(workshop._programs)
+    assert fg.spgemm(a, a, operator=scaled([1.0])).data == 4 and len(workshop._programs) == programs
+
+
 def test_or_and_sees_stored_zeros():
     a = sp.csr_array(([0.0, 0.5], [0, 1], [0, 2]), shape=(1, 2))
     assert fg.spgemm(a, sp.eye_array(2, format="csr"), operator=OrAnd()).data.tolist() == [False, True]

@@ -23,7 +23,7 @@ def _check(termwise: Any, field: Any, operator: Operator) -> None:
 
 @attrs.frozen(cache_hash=True)
 class Termwise:
-    operator: Operator = attrs.field(validator=_check)
+    operator: Operator = attrs.field(validator=_check, eq=type)  # `identity` stands for the rest of it
     identity: object  # see `Recipe`
     types: Types
     dtype: DType  # of a sum, with all its parts
