@@ -17,12 +17,13 @@ from .operators.termwise import Termwise
 from .planning.factors import product_type
 from .planning.posing import part_types
 from .planning.spec import Spec
+from .sparse.by_rows import RowProduct
 from .sparse.by_tiles import Cutting, TileProduct, tensor_cores
 from .sparse.choosing import METHODS, symbolic
 from .sparse.kernels.matrices import Csr
 from .sparse.kernels.survey import ROUNDS, compare
 from .sparse.kernels.team import BLOCK
-from .sparse.operands import Operand, Source
+from .sparse.operands import MAX_EXTENT, Operand, Source
 from .sparse.tiled import Given, Tiled
 from .sparse.workshop import Vector, Workshop
 
@@ -167,6 +168,11 @@ class _Call:
             deterministic=bool(deterministic),
             tensor_cores=tensor_cores(self.arithmetic[0], work.device.target) is not None,
         )
+        if self.is_tiled and isinstance(self.product, RowProduct) and self.product.entries > MAX_EXTENT:
+            raise ValueError(
+                f"the result has {self.product.entries:,} entries, but at most {MAX_EXTENT:,} can be converted "
+                "from rows to tiles; use method='tiles'"
+            )
 
     def finished(self, work: Workshop, c: Any) -> Any:
         if not self.is_tiled:

@@ -5,6 +5,7 @@ import pytest
 import scipy.sparse as sp
 
 import flexgemm as fg
+from flexgemm import sparse_product
 
 from .sparse_support import assert_product, drawn, revalued, with_rows
 from .test_spgemm import METHODS, mixed, shuffled
@@ -39,6 +40,15 @@ def test_a_chain_stays_in_tiles(rng, method):
     assert_product(fg.spgemm(first, fg.Tiled(c), method=method).tocsr(), middle, c)
     assert_product(fg.spgemm(first, c, method=method), middle, c)
     assert all(map(np.array_equal, first.arrays().values(), fg.Tiled(middle).arrays().values()))
+
+
+@pytest.mark.parametrize("call", [fg.spgemm, fg.SparsePlan])
+def test_a_result_by_rows_that_is_too_large_for_tiles(monkeypatch, call):
+    monkeypatch.setattr(sparse_product, "MAX_EXTENT", 15)
+    a, b = (fg.Tiled(sp.csr_array(np.ones(shape))) for shape in ((4, 1), (1, 4)))
+    with pytest.raises(ValueError, match=r"has 16 entries, but at most 15 .* use method='tiles'"):
+        call(a, b, method="rows")
+    assert call(a, b).nnz == call(a.tocsr(), b, method="rows").nnz == 16
 
 
 def test_tiles_that_turn_out_empty_are_dropped():
