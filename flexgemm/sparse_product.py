@@ -157,6 +157,7 @@ class _Call:
             self.typed(a.values.dtype, b.values.dtype),
             i64 if i64 in (a.index, b.index) else i32,
         )
+        deterministic = bool(deterministic) or self.method == "tiles"
         left = Operand(work, a, deterministic)
         self.operands = left, left if b is a else Operand(work, b, deterministic)
         self.product: Any = symbolic(
@@ -165,7 +166,7 @@ class _Call:
             mask and Operand(work, mask, False, values=False),
             self.method,
             None if self.is_tiled else self.index,
-            deterministic=bool(deterministic),
+            deterministic=deterministic,
             tensor_cores=tensor_cores(self.arithmetic[0], work.device.target) is not None,
         )
         if self.is_tiled and isinstance(self.product, RowProduct) and self.product.entries > MAX_EXTENT:

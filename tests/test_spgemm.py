@@ -199,6 +199,20 @@ def test_unsorted_and_repeated_indices_are_summed_and_left_as_they_were(rng, met
     np.testing.assert_array_equal(paths.data, expected[present])
 
 
+@pytest.mark.parametrize("options", [{"method": "tiles"}, {"deterministic": True}])
+@pytest.mark.parametrize("form", ["coo", "csc", "csr"])
+def test_repeated_entries_are_added_in_order(rng, form, options):
+    values, zeros = rng.standard_normal(600) * 10.0 ** rng.integers(-8, 8, 600), np.zeros(600, "i4")
+    arrays = (values, (zeros, zeros)) if form == "coo" else (values, zeros, [0, 600])
+    a = getattr(sp, f"{form}_array")(arrays, shape=(1, 1))
+    assert fg.spgemm(a, sp.csr_array([[1.0]]), **options).data == values.cumsum()[-1]
+
+
+@pytest.mark.parametrize("deterministic", [None, 0, 2, np.True_])
+def test_deterministic_is_any_truth_value(rng, deterministic):
+    checked(a := drawn(rng, (5, 5), 0.4).tocsc(), a, deterministic=deterministic)
+
+
 def test_indices_of_64_bits_stay_so(rng):
     a, b = mixed(rng)
     a.indices, a.indptr = a.indices.astype("i8"), a.indptr.astype("i8")
