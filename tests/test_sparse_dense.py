@@ -101,6 +101,16 @@ def test_repeated_entries_are_summed_before_a_transform(rng):
     assert_same(fg.matmul(a, b, transform_a=np.square), a.toarray() ** 2 @ b)
 
 
+@pytest.mark.parametrize(
+    ("array", "message"), [("row", "row index 7 .* 3 rows"), ("col", "column index 7 .* 5 columns")]
+)
+def test_a_bad_index_on_the_right_is_named(array, message):
+    b = sp.coo_array(np.ones((3, 5)))
+    getattr(b, array)[0] = 7
+    with pytest.raises(ValueError, match=f"^b has the {message}"):
+        fg.matmul(np.ones((2, 3)), b)
+
+
 def test_a_matrix_is_checked_and_a_layout_is_clamped():
     a, b, out = sp.csr_array(np.float32([[1, 2], [3, 4]])), np.ones((2, 4), "f4"), np.zeros((2, 4), "f4")
     a.indices[1] = 7

@@ -14,7 +14,7 @@ from .kernels.prefix import relist
 from .kernels.rows import Job, count_rows, fill_rows
 from .kernels.survey import Words
 from .kernels.team import BLOCK, Size
-from .ledger import LEDGER, SUMS, Ledger, Prefix, index_type
+from .ledger import AXES, LEDGER, SUMS, Ledger, Prefix, index_type
 from .workshop import Vector, Workshop
 
 SIZES = Size(32, 256, 256), Size(128, 1280, 1280), Size(512, 4352, 6144), Size(1024, 8192, 16384)
@@ -32,11 +32,17 @@ def _sizes(target: Target) -> tuple[Size, ...]:
 class Analysis:
     """It surveys the operands too. If `unsorted` has any of them, nothing else here holds.
 
-    An A or a mask with no name is known to be sound, and then A's rows may be in any order.
+    An A or a mask with no name is known to be sound, and then A's rows may be in any order. `axes` are B's.
     """
 
     def __init__(
-        self, work: Workshop, a: Csr, b: Csr, mask: Csr | None, names: Sequence[str | None] = (None,) * 3
+        self,
+        work: Workshop,
+        a: Csr,
+        b: Csr,
+        mask: Csr | None,
+        names: Sequence[str | None] = (None,) * 3,
+        axes: tuple[str, str] = AXES,
     ) -> None:
         self.a, self.b, self.mask, self.sizes = a, b, mask, _sizes(work.device.target)
         work.device.check_size(TERM_COST * (a.entries + b.entries + a.rows + b.rows))
@@ -52,7 +58,7 @@ class Analysis:
         )
         self.ledger = ledger = Ledger(work, memory)
         self.words, self.lists = Words(*words), Lists(listed, pitch, ledger.lengths(0))
-        ledger.survey(b, names[1] or "b", self.words)
+        ledger.survey(b, names[1] or "b", self.words, axes)
         if a is not b and names[0]:
             ledger.survey(a, names[0])
         if mask and names[2]:

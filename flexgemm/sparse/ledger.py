@@ -13,6 +13,7 @@ from .workshop import Vector, Workshop
 MAX_STRETCHES = 1024
 WARP_ENTRIES = 256  # that a warp should survey
 LEDGER = 32, i32
+AXES = "row", "column"
 _LENGTHS, _TOTALS = 12, 20  # where those start, after three operands' findings
 
 
@@ -28,7 +29,7 @@ class Ledger:
     def totals(self, which: int) -> Vector:
         return self.memory.part(_TOTALS + 2 * which, 1, u64)
 
-    def survey(self, x: Csr, name: str, words: Words | None = None, axes: tuple[str, str] = ("row", "column")) -> None:
+    def survey(self, x: Csr, name: str, words: Words | None = None, axes: tuple[str, str] = AXES) -> None:
         run = max(1, min(32, WARP_ENTRIES * x.rows // (x.entries or 1)))
         self.work.run(survey, ceil_div(x.rows or 1, run * BLOCK // 32), x, run, self.watching(x, name, axes), words)
 

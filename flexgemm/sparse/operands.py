@@ -16,7 +16,7 @@ from .by_tiles import Cutting, Placing
 from .kernels.coordinates import count_entries, count_up, deal_entries, expand
 from .kernels.matrices import Csr, Tiles
 from .kernels.team import BLOCK
-from .ledger import Ledger, Prefix
+from .ledger import AXES, Ledger, Prefix
 from .workshop import Vector, Workshop
 
 MAX_EXTENT = 2**31 - 2**16  # of an operand's rows, columns and entries
@@ -32,7 +32,7 @@ class Source:
     indices: tuple[Vector, ...]
     values: Vector
     index: DType  # that a result should have
-    axes: tuple[str, str] = ("row", "column")  # as its owner calls them
+    axes: tuple[str, str] = AXES  # as its owner calls them
 
     @classmethod
     def of(cls, work: Workshop, stored: Any, shape: tuple[int, int], name: str) -> "Source":
@@ -131,7 +131,7 @@ class Operand:
         """Canonical CSR is a product: of a matrix that picks each row's entries, and one with a row for each entry."""
         singles = Csr(picks.entries, self.shape[1], picks.entries, numbers, columns)
         product = RowProduct(
-            work, Analysis(work, picks, singles, None, (None, self.name, None)), i32, self.deterministic
+            work, Analysis(work, picks, singles, None, (None, self.name, None), self.axes), i32, self.deterministic
         )
 
         def made(work: Workshop, values: Vector) -> Csr:
