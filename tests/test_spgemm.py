@@ -213,8 +213,9 @@ def test_deterministic_is_any_truth_value(rng, deterministic):
     checked(a := drawn(rng, (5, 5), 0.4).tocsc(), a, deterministic=deterministic)
 
 
-def test_indices_of_64_bits_stay_so(rng):
-    a, b = mixed(rng)
+@pytest.mark.parametrize("kind", [sp.csr_array, sp.csr_matrix])
+def test_indices_of_64_bits_stay_so(rng, kind):
+    a, b = map(kind, mixed(rng))
     a.indices, a.indptr = a.indices.astype("i8"), a.indptr.astype("i8")
     assert checked(a, b).indices.dtype == checked(a, b, method="tiles").indptr.dtype == "i8"
 

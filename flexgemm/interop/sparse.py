@@ -41,6 +41,7 @@ class SciPy:
 
     def csr(self, like: type, shape: tuple[int, int], pointers: Any, columns: Any, values: Any) -> Any:
         matrix = _csr_class(like)((values, columns, pointers), shape=shape)
+        matrix.indptr, matrix.indices = pointers, columns  # a `csr_matrix` narrows them if it can
         matrix.has_canonical_format = True
         return matrix
 
