@@ -97,6 +97,11 @@ class SparsePlan:
         """In the form that the product takes. A flag that says whether the patterns differ may join `differs`."""
         own, operand = self._sources[name == "b"], self._call.operands[name == "b"]
         if framework_of(type(x)) and not sparse_kind(x):
+            if own.converted_from:
+                raise TypeError(
+                    f"the plan was made for a {own.converted_from.upper()} matrix, so {name} must be one too, and not "
+                    "just its values; make the plan for CSR, CSC or COO to pass those"
+                )
             values = work.vector(self._call.origin.kind.flat(x) if framework_of(type(x)) is work.theirs else x, name)
             if values.length != own.values.length:
                 raise ValueError(f"{name} has {values.length} values, but the plan was made for {own.values.length}")
@@ -115,7 +120,7 @@ class SparsePlan:
 
 def _outline(x: Source) -> str:
     tiles = f" in {x.indices[1].length} tiles" * (x.format == "tiled")
-    return f"{x.format.upper()} of shape {x.shape} with {x.values.length} entries{tiles}"
+    return f"{(x.converted_from or x.format).upper()} of shape {x.shape} with {x.values.length} entries{tiles}"
 
 
 class _Call:

@@ -84,6 +84,24 @@ def test_a_galerkin_product_from_any_format(rng, method):
     np.testing.assert_array_equal(outer(p.T, inner(a, p)).toarray(), p.T @ a.toarray() @ p)
 
 
+def test_a_plan_of_diagonals_takes_zeros():
+    eye = sp.eye_array(3, format="csr")
+    plan = fg.SparsePlan(sp.diags_array([1.0, 2, 3]), eye)
+    assert plan(sp.diags_array([1.0, 0, 3]), eye.data).data.tolist() == [1, 0, 3]
+
+
+@pytest.mark.parametrize("form", ["dia", "bsr", "lil", "dok"])
+def test_a_plan_of_a_converted_format_takes_no_bare_values(rng, form):
+    a = drawn(rng, (4, 4), 1)
+    x = a.tobsr((2, 2)) if form == "bsr" else a.asformat(form)
+    plan = fg.SparsePlan(x, x)
+    assert_product(plan(2 * x, x), 2 * a, a)
+    with pytest.raises(TypeError, match=f"made for a {form.upper()} matrix, so b must be one too"):
+        plan(x, a.data)
+    with pytest.raises(ValueError, match=f"a is CSR .* made for {form.upper()}"):
+        plan(a, x)
+
+
 def test_a_plan_of_tiles(rng):
     a, b = mixed(rng)
     plan, a = fg.SparsePlan(fg.Tiled(a), fg.Tiled(b)), revalued(rng, a)

@@ -178,6 +178,13 @@ def test_any_format_of_scipy(rng, form):
     assert type(fg.spgemm(b.T.asformat(form), a.T)) is sp.csr_matrix
 
 
+@pytest.mark.parametrize("length", [0, 2, 3, 6])
+def test_diagonals_have_an_entry_wherever_they_are_inside(length):
+    a = sp.dia_array((np.arange(4.0 * length).reshape(4, length), [0, -2, 1, 9]), shape=(4, 3))
+    c = fg.spgemm(a, sp.eye_array(3))
+    assert c.nnz == a.nnz and np.array_equal(c.toarray(), a.toarray())
+
+
 def shuffled(rng, shape, length):
     """With repeated columns, in no order, and room to spare."""
     x = sp.csr_array(shape, dtype="i4")
@@ -271,6 +278,17 @@ def test_a_bad_index_is_named_in_other_formats(rng, form, array, message):
     getattr(a, array)[2] = 99
     with pytest.raises(ValueError, match=f"^b has .*{message}"):
         fg.spgemm(sp.eye_array(9), a)
+
+
+@pytest.mark.parametrize(
+    ("pointers", "message"),
+    [([0, 3, 0], "1 runs from 3 to 0"), ([1, 2, 4], "0 runs from 1 to 2"), ([0, 2, 5], "1 runs from 2 to 5")],
+)
+def test_a_broken_pointer_of_blocks_is_named(pointers, message):
+    b = sp.bsr_array(np.ones((4, 4)), blocksize=(2, 2))
+    b.indptr[:] = pointers
+    with pytest.raises(ValueError, match=f"^b .* broken row pointer: block row {message}"):
+        fg.spgemm(sp.eye_array(4), b)
 
 
 def test_an_index_that_would_wrap_into_range(rng):

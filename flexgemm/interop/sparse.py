@@ -3,6 +3,8 @@
 import importlib
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..lang.dtypes import DType
 from ..memo import memoised
 
@@ -13,6 +15,42 @@ class Stored(NamedTuple):
     format: str  # "csr", "csc" or "coo"
     indices: tuple[Any, Any]  # the pointers and the indices; or the rows and the columns
     values: Any
+    converted_from: str | None = None  # another format, whose own values are in another order or shape
+
+
+def _entries(x: Any) -> tuple[Any, Any, Any]:
+    """Their rows, columns and values."""
+    coo = x.tocoo()
+    return coo.row, coo.col, coo.data
+
+
+def _block_entries(x: Any) -> tuple[Any, Any, Any]:
+    """`tocoo` trusts the indices, and `check_format` misses some broken pointers."""
+    starts, stops = x.indptr[:-1], x.indptr[1:]
+    broken = (stops < starts) | (stops > len(x.indices))
+    broken[:1] |= starts[:1] != 0
+    if broken.any():
+        at = broken.argmax()
+        raise ValueError(
+            f"it has a broken row pointer: block row {at} runs from {starts[at]} to {stops[at]}. "
+            f"They must start at 0, never fall, and end within the {len(x.indices)} blocks"
+        )
+    (sound := x.copy()).check_format()
+    rows, columns, values = _entries(sound)
+    index = np.promote_types(rows.dtype, x.indices.dtype)
+    return rows.astype(index, copy=False), columns.astype(index, copy=False), values
+
+
+def _diagonal_entries(x: Any) -> tuple[Any, Any, Any]:
+    """All that `nnz` counts. `tocoo` drops zeros, and so its pattern would depend on the values."""
+    values = x.data[:, : x.shape[1]]
+    columns = np.arange(values.shape[1], dtype=x.offsets.dtype, like=values)
+    rows = columns - x.offsets[:, None]
+    inside = (rows >= 0) & (rows < x.shape[0])
+    return rows[inside], np.broadcast_to(columns, rows.shape)[inside], values[inside]
+
+
+_ENTRIES = {"bsr": _block_entries, "dia": _diagonal_entries}
 
 
 class SciPy:
@@ -22,15 +60,17 @@ class SciPy:
         return True
 
     def stored(self, x: Any, name: str) -> Stored:
-        """Nothing is checked yet, so no other format is converted by code that would trust its indices."""
-        if x.format == "bsr":
-            try:
-                (x := x.copy()).check_format()
-            except ValueError as error:
-                raise ValueError(f"{name} is not a sound BSR matrix: {error}") from None
-        x = x if x.format in _ARRAYS else x.tocoo()
+        if x.format not in _ARRAYS:
+            return self._converted(x, name)
         first, second = _ARRAYS[x.format]
         return Stored(x.format, (self.flat(getattr(x, first)), self.flat(getattr(x, second))), self.flat(x.data))
+
+    def _converted(self, x: Any, name: str) -> Stored:
+        try:
+            rows, columns, values = _ENTRIES.get(x.format, _entries)(x)
+        except ValueError as error:
+            raise ValueError(f"{name} is not a sound {x.format.upper()} matrix: {error}") from None
+        return Stored("coo", (self.flat(rows), self.flat(columns)), self.flat(values), x.format)
 
     def flat(self, x: Any) -> Any:
         """One of its arrays, as `Workshop.vector` takes it."""

@@ -33,6 +33,7 @@ class Source:
     values: Vector
     index: DType  # that a result should have
     axes: tuple[str, str] = AXES  # as its owner calls them
+    converted_from: str | None = None  # see `Stored`
 
     @classmethod
     def of(cls, work: Workshop, stored: Any, shape: tuple[int, int], name: str) -> "Source":
@@ -45,7 +46,9 @@ class Source:
                 f"{name} has index arrays of lengths {first.length} and {second.length}, but {stored.format.upper()} "
                 f"of shape {shape} with {values.length} values needs {wanted} and {values.length}"
             )
-        return cls(name, stored.format, shape, (first, second), values, first.dtype)
+        return cls(
+            name, stored.format, shape, (first, second), values, first.dtype, converted_from=stored.converted_from
+        )
 
     def __attrs_post_init__(self) -> None:
         if max(*self.shape, self.values.length) > MAX_EXTENT:
