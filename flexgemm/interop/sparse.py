@@ -1,6 +1,7 @@
 """Each framework's sparse matrices, as the dense arrays that they are made of."""
 
 import importlib
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,6 +56,7 @@ _ENTRIES = {"bsr": _block_entries, "dia": _diagonal_entries}
 
 class SciPy:
     types = "?bBhHiIlLqQfdFD"
+    flat: Callable[[Any], Any] = staticmethod(lambda x: x)  # one of its arrays, as `Workshop.vector` takes it
 
     def is_sparse(self, x: Any) -> bool:
         return True
@@ -72,10 +74,6 @@ class SciPy:
             raise ValueError(f"{name} is not a sound {x.format.upper()} matrix: {error}") from None
         return Stored("coo", (self.flat(rows), self.flat(columns)), self.flat(values), x.format)
 
-    def flat(self, x: Any) -> Any:
-        """One of its arrays, as `Workshop.vector` takes it."""
-        return x
-
     def holds(self, dtype: DType) -> bool:
         return dtype.char in self.types and dtype.type.__module__ == "numpy"
 
@@ -90,7 +88,7 @@ class CuPy(SciPy):
     types = "?fdFD"
 
     def __init__(self) -> None:
-        self.flat = importlib.import_module("cupy").ascontiguousarray  # type: ignore[method-assign]
+        self.flat = importlib.import_module("cupy").ascontiguousarray
 
     def csr(self, like: type, shape: tuple[int, int], pointers: Any, columns: Any, values: Any) -> Any:
         """The public constructor would wait for the GPU, and look through the indices."""

@@ -75,7 +75,8 @@ class RowSums:
 
     def columns(self, first: Any) -> Value:
         starts = first + (lang.thread_index() % self.lanes + arange(self.runs) * self.lanes) * self.run
-        return (starts[:, None] + arange(self.run)).reshape(-1)  # type: ignore[no-any-return]
+        columns: Value = starts[:, None] + arange(self.run)
+        return columns.reshape(-1)
 
     def sums(self, row: Value, columns: Value, start: Any, stop: Any, step: int) -> list[Value]:
         arithmetic = self.arithmetic

@@ -55,10 +55,9 @@ def sparse_pass(factors: Factors, stores: Sequence[Store]) -> list[Step]:
     """An epilogue that is not elementwise gets the sums from the workspace."""
     graph, shape = factors.a.graph, factors.sizes[:2]
     if all(x.monoid is None and len(x.terms) == 1 and x.shape == factors.shown for x in stores):
-        values, places = (
-            [factors.matrices.stored(y) for y in x] for x in zip(*((*x.terms, x.place) for x in stores), strict=True)
-        )
-        if _is_elementwise(values):  # type: ignore[arg-type]
+        values: list[Any] = [factors.matrices.stored(x.terms[0]) for x in stores]
+        places = [factors.matrices.stored(x.place) for x in stores]
+        if _is_elementwise(values):
             return [_row_sums(factors, values, places)]
     dtype = product_type(factors.operator, factors.a, factors.b, factors.types.accumulator)
     sums = graph.accumulator(dtype, shape, 0)

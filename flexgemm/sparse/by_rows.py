@@ -1,7 +1,7 @@
 """The row-wise product: analyse, count, and fill."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ..backends import Target
 from ..lang import ceil_div
@@ -92,12 +92,12 @@ class RowProduct:
         if index_type(self.entries, index) != index:
             self.pointers = prefix.pointers(index_type(self.entries, index))
 
-    def _run_teams(self, work: Workshop, kernel: object, job: Job, *arguments: object) -> None:
+    def _run_teams(self, work: Workshop, kernel: Callable[..., None], job: Job, *arguments: object) -> None:
         """The largest first, for they take longest."""
         for at in reversed(range(len(self.sizes))):
             if count := self.lengths[at]:
                 size, listed = self.sizes[at], self.lists.rows.part(at * self.lists.pitch, count)
-                work.run(kernel, ceil_div(count, size.teams), job, listed, count, size, *arguments)  # type: ignore[arg-type]
+                work.run(kernel, ceil_div(count, size.teams), job, listed, count, size, *arguments)
 
     def keep_pattern(self, work: Workshop) -> None:
         """So that later results find their columns there, and not from the terms."""

@@ -49,11 +49,11 @@ class Cutting:
 def _new_tiles(
     work: Workshop, pointers: Vector, width: int, count: int, entries: int, index: DType, dtype: DType | None
 ) -> Tiles:
-    columns, *arrays = work.carved(
+    columns, offsets, masks, starts, indices = work.carved(
         (count, i32), (count + 1, index), (SIDE * count, u16), (SIDE * count, u8), (entries, u8)
     )
     values = work.several((entries, dtype), purpose=f"{entries:,} entries")[0] if dtype is not None else None
-    return Tiles(Csr(pointers.length - 1, width, count, pointers, columns), *arrays, values)  # type: ignore[call-arg]
+    return Tiles(Csr(pointers.length - 1, width, count, pointers, columns), offsets, masks, starts, indices, values)
 
 
 class Placing:

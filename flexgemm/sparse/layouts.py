@@ -34,9 +34,9 @@ def as_layout(x: Any, side: int, stream: Any = None) -> Any:
                 axes=source.axes[::-1],
             )
         make_canonical(work, [operand := Operand(work, source, deterministic=True)])
-        made: Any = operand.matrix
-        if operand.steps:
-            arrays = map(work.exported, (made.pointers, made.columns, made.values))
+        made = operand.matrix
+        if given.stored and not operand.steps:
+            (pointers, columns), values = given.stored.indices, given.stored.values
         else:
-            arrays = *given.stored.indices, given.stored.values  # type: ignore[assignment, union-attr]
-        return Compressed(*arrays, extent=made.width, by_columns=bool(side))  # type: ignore[misc]
+            pointers, columns, values = map(work.exported, (made.pointers, made.columns, made.values))
+        return Compressed(pointers, columns, values, made.width, by_columns=bool(side))

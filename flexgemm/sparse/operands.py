@@ -5,7 +5,7 @@ from typing import Any
 
 import attrs
 
-from ..interop.sparse import sparse_kind
+from ..interop.sparse import Stored, sparse_kind
 from ..lang import ceil_div, dtypes
 from ..lang.dtypes import DType, f32, i32, i64
 from ..memo import memoised
@@ -36,7 +36,7 @@ class Source:
     converted_from: str | None = None  # see `Stored`
 
     @classmethod
-    def of(cls, work: Workshop, stored: Any, shape: tuple[int, int], name: str) -> "Source":
+    def of(cls, work: Workshop, stored: Stored, shape: tuple[int, int], name: str) -> "Source":
         first, second, values = (work.vector(x, name) for x in (*stored.indices, stored.values))
         if first.dtype not in (i32, i64) or second.dtype not in (i32, i64):
             raise TypeError(f"{name} must have int32 or int64 indices, not {first.dtype} and {second.dtype}")
@@ -58,7 +58,7 @@ class Source:
             )
 
 
-def stored_parts(x: Any, name: str) -> Any:
+def stored_parts(x: Any, name: str) -> Stored:
     if (kind := sparse_kind(x)) is None:
         raise TypeError(f"{name} must be a sparse matrix of SciPy, CuPy or PyTorch, not {type(x).__name__}")
     if x.ndim != 2:
@@ -82,17 +82,18 @@ class Operand:
         self.steps: list[Callable[[Workshop, Vector], Vector]] = []
         self.is_checked, entries = source.format != "csr", source.values.length
         given = source.values if values else None
+        first, second = source.indices[:2]
         self.matrix: Any
         if source.format == "csr":
-            self.matrix = Csr(*self.shape, entries, *source.indices, given)  # type: ignore[call-arg]
+            self.matrix = Csr(*self.shape, entries, first, second, given)
         elif source.format == "tiled":
-            pointers, columns, *arrays = source.indices
+            pointers, columns, offsets, masks, starts, indices = source.indices
             grid = Csr(pointers.length - 1, ceil_div(self.shape[1], 16), columns.length, pointers, columns)
-            self.matrix = Tiles(grid, *arrays, source.values)  # type: ignore[call-arg]
+            self.matrix = Tiles(grid, offsets, masks, starts, indices, source.values)
         elif source.format == "coo":
-            self._gather(work, *source.indices, given)  # type: ignore[call-arg]
+            self._gather(work, first, second, given)
         else:
-            transpose, ledger = Csr(*self.shape[::-1], entries, *source.indices), Ledger(work)
+            transpose, ledger = Csr(*self.shape[::-1], entries, first, second), Ledger(work)
             ledger.survey(transpose, self.name, axes=self.axes[::-1])
             self.deterministic &= ledger.read().is_unsorted(0)
             transpose.entries = self._used(work, transpose)
@@ -152,9 +153,9 @@ class Operand:
         tiles: Tiles = self.matrix
         return tiles
 
-    def uncut(self, work: Workshop, index: DType = i32) -> Csr:
+    def uncut(self, work: Workshop) -> Csr:
         if isinstance(x := self.matrix, Tiles):
-            placing = Placing(work, self.shape, x.grid, x.offsets, x.masks, x.values.length, index)
+            placing = Placing(work, self.shape, x.grid, x.offsets, x.masks, x.values.length, i32)
             self.matrix = placing.untiled(work, x)
             self.steps.append(lambda work, values: placing.untiled(work, attrs.evolve(x, values=values)).values)
         rows: Csr = self.matrix
