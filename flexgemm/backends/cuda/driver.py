@@ -50,3 +50,9 @@ def current_ordinal() -> int:
     """The GPU that this thread is using, or else the first."""
     start()
     return int(check(cu.cuCtxGetDevice())) if int(check(cu.cuCtxGetCurrent())) else 0
+
+
+def ordinal_of(pointer: int) -> int:
+    """The GPU whose memory this is."""
+    start()
+    return int(check(cu.cuPointerGetAttribute(cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, pointer)))

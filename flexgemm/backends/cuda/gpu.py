@@ -28,7 +28,8 @@ class Allocation:
     def __init__(self, device: "Gpu", size: int, stream: int) -> None:
         with device:
             self.pointer = int(check(cu.cuMemAllocFromPoolAsync(max(size, 1), device.pool, stream)))
-        weakref.finalize(self, device.free, self.pointer, stream).atexit = False
+        self.finalizer = weakref.finalize(self, device.free, self.pointer, stream)
+        self.finalizer.atexit = False
 
 
 class Gpu:
@@ -77,7 +78,7 @@ class Gpu:
 
     @functools.cached_property
     def pool(self) -> Any:
-        """For the mirrors of host arrays. It keeps some freed memory: mapping it anew takes longer than a call."""
+        """For mirrors and `DeviceArray`s. It keeps some freed memory: mapping it anew takes longer than a call."""
         properties = cu.CUmemPoolProps()
         properties.allocType = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         properties.location.type, properties.location.id = (
