@@ -14,6 +14,7 @@ from .component import Scalar as Scalar
 from .contracting import einsum as einsum
 from .epilogues import Epilogue as Epilogue
 from .group_plan import GroupPlan as GroupPlan
+from .interop.device_array import DeviceArray as DeviceArray
 from .kernels.schedule import Schedule as Schedule
 from .lang import TraceError as TraceError
 from .lang.symbol import indices as indices

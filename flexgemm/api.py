@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 
 from .calling.arguments import Arguments
+from .calling.borrowing import shape_of
 from .calling.dispatch import call
 from .calling.groups.dispatch import call_group
 from .calling.groups.group import Group
 from .calling.keys import scalar_type
 from .epilogues import Linear
-from .interop import framework_of
+from .interop import framework_for
 from .layouts import Layout
 from .planning.ragged import RaggedDepth, RaggedRows
 
@@ -41,7 +42,7 @@ def gemm(
 
     As in BLAS, `c` is not read if `beta` is zero, nor are `a` and `b` if `alpha` is.
     """
-    if framework_of(type(c)) is None and not isinstance(c, Layout):
+    if framework_for(c) is None and not isinstance(c, Layout):
         raise TypeError(f"c must be an array, not {type(c).__name__}")
     fields["epilogue"] = linear_epilogue(alpha, beta, fields.get("epilogue"))
     try:
@@ -77,7 +78,7 @@ def ragged_matmul(
     If `w` is a matrix, the groups lie along K instead: `x` (M, T) and `w` (T, N) give (G, M, N), a product for each.
     Sizes that are on the device stay there, and are clamped to what is left of T. The rest is as in `matmul`.
     """
-    framework, along_k = framework_of(type(group_sizes)), len(np.shape(w)) == 2
+    framework, along_k = framework_for(group_sizes), len(shape_of(w, "w")) == 2
     if framework is None or framework.device(group_sizes) is None:
         sizes = np.asarray(framework.to_numpy(group_sizes) if framework else group_sizes)
         if isinstance(group_sizes, list | tuple) and all(type(size) is int for size in group_sizes):
@@ -86,7 +87,7 @@ def ragged_matmul(
             raise TypeError(f"group_sizes must be integers, not {sizes.dtype}")
         if (sizes < 0).any():
             raise ValueError(f"group_sizes[{np.argmax(sizes < 0)}] is negative")
-        if (total := sizes.sum(dtype=object)) > (rows := (*np.shape(w if along_k else x), total)[0]):
+        if (total := sizes.sum(dtype=object)) > (rows := (*shape_of(w if along_k else x), total)[0]):
             raise ValueError(f"group_sizes add up to {total}, but {'w' if along_k else 'x'} has {rows} rows")
         home = Arguments.of(x, w, (), {}, None).home()
         group_sizes = sizes.astype(np.int64)

@@ -10,6 +10,7 @@ import numpy as np
 from .api import linear_epilogue, matmul, rename_operands
 from .backends.emulator import EMULATOR
 from .calling.arguments import Arguments
+from .calling.borrowing import shape_of, viewed
 from .component import Role
 from .lang import dtypes
 from .lang.dtypes import FLOATS, FP8, DType, boolean, f32, i32
@@ -68,7 +69,7 @@ def einsum(
     if count != 2 and fields.get("operator") is not None and not getattr(fields["operator"], "is_product", True):
         raise ValueError(f"{type(fields['operator']).__name__} takes two operands, but the subscripts name {count}")
 
-    *earlier, (i, j, form) = _steps(subscripts, tuple(tuple(np.shape(x)) for x in operands) if count > 2 else ())
+    *earlier, (i, j, form) = _steps(subscripts, tuple(map(shape_of, operands)) if count > 2 else ())
     operands += [_One(_part_type(operands[0]))] if count == 1 else []
     shared = _earlier_fields(operands, fields) if earlier else {}
     for first, second, inner in earlier:
@@ -88,7 +89,7 @@ def einsum(
 
 def _part_type(x: Any) -> DType:
     """A layout's is found by tracing it."""
-    if hasattr(x, "dtype") and not isinstance(x, Layout):
+    if hasattr(x := viewed(x), "dtype") and not isinstance(x, Layout):
         return dtypes.part(named_dtype(x.dtype, "an operand"))
     arguments = Arguments.of(x, x, (), {}, None).checked()
     arguments = arguments.outlined(EMULATOR) if arguments.home().device is None else arguments

@@ -6,7 +6,7 @@ import attrs
 import ml_dtypes
 import numpy as np
 
-from .interop import framework_of
+from .interop import framework_for
 from .lang import ceil_div
 from .lang.dtypes import HALVES, f32, i32, u8
 from .layouts.quantised import CHUNK, Quantised, code_place
@@ -18,8 +18,8 @@ def quantise(weights: Any, bits: int = 4, group: int | None = 128, axis: int = -
     Groups run along `axis`, which should be the one that the product sums over; with no `group`, each is that whole
     axis. It is computed on the host, and the layout's arrays are of the same kind and on the same device as `weights`.
     """
-    if (framework := framework_of(type(weights))) is None:
-        raise TypeError(f"weights must be an array of NumPy, PyTorch or CuPy, not {type(weights).__name__}")
+    if (framework := framework_for(weights)) is None:
+        raise TypeError(f"weights must be an array, not {type(weights).__name__}")
     host = framework.to_numpy(weights)
     if (dtype := host.dtype.newbyteorder("=")) not in HALVES or host.ndim < 2:
         raise TypeError(f"weights must be a matrix of float16 or bfloat16, not {host.dtype} of shape {host.shape}")

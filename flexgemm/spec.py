@@ -10,6 +10,7 @@ import attrs
 from .backends import TARGETS, device_for_host_arrays
 from .backends.emulator import EMULATOR
 from .calling.arguments import Arguments
+from .calling.borrowing import rank_of
 from .calling.dispatch import call
 from .calling.groups.dispatch import call_group
 from .calling.groups.group import Group
@@ -118,7 +119,7 @@ class Gemm(Spec):
 
 def _is_group(a: Any) -> bool:
     """Any other list is one array, as it is to NumPy."""
-    return isinstance(a, list) and any(isinstance(x, Layout) or len(getattr(x, "shape", ())) > 1 for x in a)
+    return isinstance(a, list) and any(isinstance(x, Layout) or rank_of(x) > 1 for x in a)
 
 
 def _checked(rules: Iterable[Rule]) -> list[Rule]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..backends import Device, Target
 from ..component import Role, map_arguments
-from ..interop import Framework, framework_of
+from ..interop import Framework, framework_for
 from ..interop.mirror import FRAMEWORK as MIRRORS
 from ..interop.mirror import Mirror
 from ..interop.numpy import FRAMEWORK as NUMPY
@@ -80,7 +80,7 @@ class Arguments:
 
     def map_arrays(self, function: Callable[[Found], Any]) -> "Arguments":
         def visit(x: Any, role: Role, name: str) -> Any:
-            framework = framework_of(type(x))
+            framework = framework_for(x)
             return function(Found(x, name, framework)) if framework else x
 
         return self.map(visit)
@@ -89,7 +89,7 @@ class Arguments:
         """By their places among the words."""
         leaves: list[tuple[Any, str]] = []
         self.map(lambda x, role, name: leaves.append((x, name)))
-        return {at: Found(x, name, kind) for at, (x, name) in enumerate(leaves) if (kind := framework_of(type(x)))}
+        return {at: Found(x, name, kind) for at, (x, name) in enumerate(leaves) if (kind := framework_for(x))}
 
     def checked(self) -> "Arguments":
         """With lists made arrays, and NumPy's 0-d arrays made scalars where those will do. Raises for anything else."""
@@ -107,8 +107,9 @@ class Arguments:
                     x = np.asarray(x)
                 except ValueError as error:
                     raise ValueError(f"{name} is not an array: {error}") from None
-            if (framework := framework_of(type(x))) is None:
-                raise TypeError(f"{name} must be an array of NumPy, PyTorch or CuPy, not {type(x).__name__}")
+            if (framework := framework_for(x)) is None:
+                kind = type(x).__name__
+                raise TypeError(f"{name} must be an array that has DLPack or the CUDA array interface, not {kind}")
             framework.check(x, name)
             return x
 
@@ -181,7 +182,7 @@ class Arguments:
 
         def replace(x: Any, role: Role, name: str) -> Any:
             slot, dtype = next(slots), scalar_type(x) or f64
-            if framework := framework_of(type(x)):
+            if framework := framework_for(x):
                 return Found(x, name, framework).tensor(slot)
             return Long(x) if role is Role.SIZE and dtype.kind == "i" else Slot(slot, dtype)
 

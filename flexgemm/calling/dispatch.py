@@ -7,6 +7,7 @@ from ..interop import UNREADY
 from ..interop.base import stream_handle
 from ..sparse.layouts import as_layout, is_sparse
 from .arguments import Arguments
+from .borrowing import call_on_loan, has_foreign
 from .fingerprint import Volatile
 from .keys import READERS, read_static
 from .prepared import DeviceCall, HostCall, OutOfMemory
@@ -49,6 +50,8 @@ def forget_calls() -> None:
 
 
 def _cold_call(given: Arguments, stream: Any, key: Any, available: float) -> Any:
+    if has_foreign(given):
+        return call_on_loan(given, stream, lambda views: call(*views.parts(), stream))
     arguments = given.checked()
     home = arguments.home()
     handle = None if stream is None else stream_handle(stream)

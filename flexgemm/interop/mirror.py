@@ -1,4 +1,4 @@
-"""Mirrors: host arrays as a device has them, for the length of a call."""
+"""Mirrors: host arrays as a device has them, and other libraries' device arrays, for the length of a call."""
 
 import contextlib
 import functools
@@ -20,6 +20,7 @@ from ..lang.tensor import row_major, span
 from .base import ArrayInfo, Framework
 
 _stream: ContextVar[int] = ContextVar("stream", default=0)
+current_stream = _stream.get
 
 Uploads = dict[tuple[int, int], tuple[Buffer, np.ndarray]]  # by the host memory's address and length
 
@@ -30,6 +31,7 @@ class Mirror:
     info: ArrayInfo
     buffer: Buffer
     offset: int = 0  # of the first element in the buffer
+    writable: bool = True
 
     @classmethod
     def empty(cls, device: Device, shape: tuple[int, ...], dtype: DType) -> "Mirror":
@@ -101,7 +103,7 @@ def _memory(x: np.ndarray) -> np.ndarray:
 
 
 @contextlib.contextmanager
-def _on_stream(handle: int) -> Iterator[None]:
+def on_stream(handle: int) -> Iterator[None]:
     token = _stream.set(handle)
     try:
         yield
@@ -115,7 +117,11 @@ class Mirrors(Framework):
 
     def read(self, x: Mirror, words: list[Any]) -> object:
         words.append(address := x.pointer)
-        return x.info.shape, x.info.strides, address & 15, x.device, x.info.dtype
+        return x.info.shape, x.info.strides, address & 15, x.device, x.info.dtype, x.writable
+
+    def check_writable(self, x: Mirror, name: str) -> None:
+        if not x.writable:
+            raise ValueError(f"{name} is read-only")
 
     def device(self, x: Mirror) -> Device:
         return x.device
@@ -130,10 +136,10 @@ class Mirrors(Framework):
         return functools.partial(Mirror.empty, like.device, shape, dtype)
 
     def stream_getter(self, like: Mirror) -> Callable[[], int]:
-        return _stream.get
+        return current_stream
 
     def stream_setter(self, like: Mirror) -> Callable[[int], contextlib.AbstractContextManager[Any]]:
-        return _on_stream
+        return on_stream
 
 
 FRAMEWORK = Mirrors()

@@ -11,6 +11,7 @@ from ...component import Role, map_arguments
 from ...interop.base import stream_handle
 from ...interop.mirror import Mirror, Uploads
 from ..arguments import Arguments, Found
+from ..borrowing import call_on_loan, has_foreign
 from ..dispatch import call, is_unready
 from ..prepared import anchor, noter
 from .group import Group, Reading
@@ -80,7 +81,9 @@ def call_group(group: Group, stream: Any) -> list[Any]:
     reading = group.read()
     if (prepared := _prepared(group, reading)) is not None:
         return prepared.on(stream, reading.words, group)
-    arguments = group.arguments.checked()
+    if has_foreign(given := group.arguments):
+        return list(call_on_loan(given, stream, lambda views: tuple(call_group(group.replaced(views), stream))))
+    arguments = given.checked()
     with (home := arguments.home()).on_stream(None if stream is None else stream_handle(stream)):
         if home.device is None:
             return _mirrored(group, arguments, home, device_for_host_arrays())
