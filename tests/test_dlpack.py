@@ -403,6 +403,14 @@ def test_a_result_is_in_order_between_calls_on_several_streams(lazy):
     assert_same(third.to_numpy(), -256 * ONES)
 
 
+def test_an_exported_result_is_in_order_with_its_consumers_view(lazy):
+    result = fg.matmul(a := OwnedDLPack(lazy, ONES.copy()), a, stream=9)
+    view = lazy.blocks[result.__cuda_array_interface__["data"][0]].bytes.view("f2")
+    lazy.queue(5, lambda: view.fill(3))
+    fg.gemm(a, a, result, beta=1.0, stream=9)
+    assert (view == 19).all()
+
+
 def test_what_a_result_exports(lazy):
     result = fg.matmul(a := OwnedDLPack(lazy, ONES.copy()), a)
     assert repr(result) == "DeviceArray(shape=(16, 16), dtype=float16, device='cuda:0')"
