@@ -1,27 +1,41 @@
 """The command line's files, by their suffixes. None is read with pickle."""
 
 import io
-import zipfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import scipy.io
 import scipy.sparse
+
+from . import market
+
+
+def _sparse(path: Path) -> Any:
+    """SciPy is given the arrays in this machine's byte order, since most of its formats take no other."""
+    with open(path, "rb") as file, np.lib.npyio.NpzFile(file) as archive:
+        arrays: dict[str, Any] = {name: x.astype(x.dtype.newbyteorder("="), copy=False) for name, x in archive.items()}
+    if "format" not in arrays or arrays["format"].dtype.kind not in "SU":
+        raise ValueError("it has no string named 'format', which scipy.sparse.save_npz writes")
+    np.savez(native := io.BytesIO(), **arrays)
+    native.seek(0)
+    return scipy.sparse.load_npz(native)
+
+
+def _dense(path: Path) -> Any:
+    return np.lib.format.open_memmap(path, mode="r")
+
+
+_READERS = {".mtx": (market.read, "Matrix Market file"), ".npz": (_sparse, ".npz file of a sparse matrix")}
 
 
 def load(path: Path) -> Any:
-    suffix = path.suffix.lower()
+    read, kind = _READERS.get(path.suffix.lower(), (_dense, ".npy file of numbers"))
     try:
-        if suffix == ".mtx":
-            text = path.read_text("utf-8-sig", "replace")  # comments may be in any encoding
-            return scipy.io.mmread(io.BytesIO(text.encode()), spmatrix=False)
-        return scipy.sparse.load_npz(path) if suffix == ".npz" else np.lib.format.open_memmap(path, mode="r")
-    except (ValueError, KeyError, EOFError, OverflowError, zipfile.BadZipFile) as error:
-        kind = {".mtx": "Matrix Market file", ".npz": ".npz file of a sparse matrix"}.get(
-            suffix, ".npy file of numbers"
-        )
+        return read(path)
+    except Exception as error:  # zipfile, zlib and NumPy's header parser each have errors of their own
+        if isinstance(error, MemoryError) or getattr(error, "filename", None):
+            raise
         raise ValueError(f"{path} is not a complete {kind}: {error}") from None
 
 
@@ -31,9 +45,7 @@ def writer(path: Path, dtype: Any, *, is_sparse: bool) -> Callable[[Any, Any], N
     if dtype is not None and dtype.type.__module__ != "numpy":
         raise ValueError(f"a {suffix or '.npy'} file cannot hold {dtype}")
     if suffix == ".mtx":
-        return lambda file, x: scipy.io.mmwrite(
-            file, x if is_sparse else np.reshape(x, (*np.shape(x), 1, 1)[: max(np.ndim(x), 2)])
-        )
+        return market.write
     if is_sparse != (suffix == ".npz"):
         kind, wanted = ("sparse", ".npz") if is_sparse else ("dense", ".npy")
         raise ValueError(f"the result is {kind}, so the output must be a {wanted} or .mtx file, not {path}")
