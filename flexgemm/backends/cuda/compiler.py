@@ -62,6 +62,17 @@ def _store(folder: Path) -> FileStreamProgramCache:
     return FileStreamProgramCache(folder / "kernels", max_size_bytes=CACHE_BYTES)
 
 
+def cached_files() -> list[Path]:
+    """One for each kernel."""
+    return list(cache_folder().glob("kernels/entries/*/*"))
+
+
+def clear_cache() -> None:
+    """Delete the kernels, and nothing else in the folder. Other processes may be using it."""
+    if cached_files():
+        _store(cache_folder()).clear()
+
+
 def cubin(source: str, arch: str) -> Binary:
     """Compile `source`, unless the disk cache has it. A damaged entry is rebuilt; a failing cache is ignored."""
     key = "\n".join(["cubin 2", nvrtc_version(), arch, *_PTXAS_OPTIONS, source])
