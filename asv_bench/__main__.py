@@ -3,10 +3,12 @@
 import argparse
 import itertools
 import time
+from pathlib import Path
 from statistics import geometric_mean, median
 
 from tabulate import tabulate
 
+from . import record
 from .benchmarks import sparse
 from .benchmarks.case import OURS, Case, fastest_peer
 from .benchmarks.cases import FAMILIES, cases
@@ -65,13 +67,24 @@ def tuned(case: Case, seconds: list[float]) -> Result:
     return case, measure(case)
 
 
+def gpu_name() -> str:
+    import torch
+
+    return torch.cuda.get_device_name()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m asv_bench", description=__doc__)
     parser.add_argument("families", nargs="*", metavar="FAMILY", help=f"any of {', '.join(FAMILIES)}; by default all")
     parser.add_argument("--seed", type=int, help="draw fresh shapes")
     parser.add_argument("--every", action="store_true", help="a row for each type and transpose")
     parser.add_argument("--tuned", action="store_true", help="then tune each case, and time it again")
-    parser.add_argument("--plot", metavar="FILE", help="draw the last family")
+    parser.add_argument("--plot", metavar="FILE", help="draw the last family's rates")
+    parser.add_argument("--plots", metavar="FOLDER", type=Path, help="draw each family's ratios, as FAMILY.svg")
+    parser.add_argument("--save", metavar="FILE", type=Path, help="keep the times in a CSV file; other families stay")
+    parser.add_argument(
+        "--load", metavar="FILE", type=Path, action="append", help="take saved times, and measure nothing"
+    )
     parser.add_argument(
         "--tccg", metavar="FILE", help="time the TCCG contractions in this JSON file, instead of all families"
     )
@@ -79,6 +92,17 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.families) - set(FAMILIES):
         parser.error(f"there is no family {unknown.pop()!r}; choose from {', '.join(FAMILIES)}")
+    if options.load and not (options.plots or options.save):
+        parser.error("--load needs --plots or --save")
+    if options.load and any((options.families, options.seed, options.tuned, options.plot, options.tccg)):
+        parser.error("--load measures nothing, so it goes only with --plots and --save")
+    try:
+        loaded = {family: rows for path in options.load or () for family, rows in record.read(path).items()}
+        record.keep(loaded, options.save, options.plots)  # if there is nothing yet, it tries the paths
+    except (OSError, ValueError) as error:
+        parser.exit(1, f"error: {error}\n")
+    if options.load:
+        return
     if not has_gpu():
         parser.exit(1, "the benchmarks need an NVIDIA GPU, and a PyTorch that can use it\n")
     families = {x: cases([x], options.seed) for x in options.families or ([] if options.tccg else FAMILIES)}
@@ -86,9 +110,11 @@ def main() -> None:
     for family in sparse.FAMILIES if options.matrices else ():
         families.get(family.__name__, []).extend(family(None, sparse.files(options.matrices)))
     for family, listed in families.items():
+        name = family if options.seed is None or family not in FAMILIES else f"{family}, seed {options.seed}"
         with empty_store():
             results = [(case, measure(case)) for case in listed]
             print(table(family, results, every=options.every), end="\n\n", flush=True)
+            record.keep({name: record.rows(results, gpu_name())}, options.save, options.plots)
             if options.tuned:
                 seconds: list[float] = []
                 results = [tuned(case, seconds) for case, _ in results]
@@ -98,6 +124,7 @@ def main() -> None:
                     end="\n\n",
                     flush=True,
                 )
+                record.keep({f"{name}, tuned": record.rows(results, gpu_name())}, options.save, options.plots)
     if options.plot:
         plot(results, options.plot)
 
