@@ -30,13 +30,13 @@ _DEFAULTS = attrs.asdict(Spec(), recurse=False)
 class Gemm(Spec):
     """A matrix product, as its components: `epilogue(operator(transform_a(a), transform_b(b)), *operands)`.
 
-    transform_a, transform_b: a function of an operand, or an `fg.Transform`.
-    operator:  an `fg.Operator`; by default the ordinary product.
-    epilogue:  a function of the product and any further operands, or an `fg.Epilogue`.
-    precision: the least accuracy that will do: "highest", "high", "tf32" or "native".
-    out_dtype: the result's type, or a tuple of them.
-    schedule:  an `fg.Schedule`, whose open fields the planner fills in.
-    workspace: the most bytes that a call may take for its own use; by default a quarter of the device's memory.
+    - transform_a, transform_b: a function of an operand, or an `fg.Transform`.
+    - operator: an `fg.Operator`; by default the ordinary product.
+    - epilogue: a function of the product and any further operands, or an `fg.Epilogue`.
+    - precision: the least accuracy that will do: "highest", "high", "tf32" or "native".
+    - out_dtype: the result's type, or a tuple of them.
+    - schedule: an `fg.Schedule`, whose open fields the planner fills in.
+    - workspace: the most bytes that a call may take for its own use; by default a quarter of the device's memory.
     """
 
     @functools.cached_property

@@ -1,9 +1,11 @@
 """The kernel language: Python that runs while tracing, and leaves a kernel behind.
 
+```
 def double(x):
     lang.configure(threads=128)
     i = lang.block_index() * 128 + lang.thread_index()
     x[i] = 2 * x[i]
+```
 """
 
 from .arguments import Long, Size, Slot, TensorMap

@@ -1,0 +1,49 @@
+site_name: flexgemm
+site_description: Matrix products for NVIDIA GPUs, written in Python
+theme:
+  name: readthedocs
+  navigation_depth: 2
+use_directory_urls: false  # so that the built pages can be opened as files
+
+nav:
+  - index.md
+  - Starting:
+      - tutorial.md
+      - porting.md
+      - examples.md
+  - Topics:
+      - usage.md
+      - frameworks.md
+      - dlpack.md
+      - extending.md
+      - precision.md
+      - many.md
+      - pairs.md
+      - sparse.md
+      - schedules.md
+  - Reference:
+      - api.md
+      - cli.md
+      - performance.md
+  - Development:
+      - architecture.md
+      - contributing.md
+
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            docstring_style: null
+            filters: ["!^_", "^__call__$"]
+            merge_init_into_class: true
+            show_if_no_docstring: true
+            show_root_heading: true
+            show_source: false
