@@ -103,7 +103,7 @@ def test_source_for_terabytes_of_operands():
     assert result.exit_code == 0 and "wgmma" in result.output
 
 
-def test_source_of_a_users_spec_and_of_each_launch(folder):
+def test_source_of_a_users_spec_and_of_each_kernel(folder):
     (folder / "nearest.py").write_text(
         "import numpy as np, flexgemm as fg\n"
         "scale = fg.transforms.Scale(np.ones(64, 'f4'))\n"
@@ -123,7 +123,7 @@ def test_source_of_a_users_spec_and_of_each_launch(folder):
         ("8x8x8 --arch sm_70", "must be one of sm_80"),
         ("8x8x8 --dtype-b text", "--dtype-b has type"),
         ("8x8x8 --precision low", "precision is 'low'"),
-        ("8x8x8 --kernel 1", "the launches are 0 ("),
+        ("8x8x8 --kernel 1", "the kernels are 0 ("),
         ("8x8x8 --operand 8,8", "--operand is '8,8'"),
         ("8x8x8 --operand N", "epilogue"),
         ("8x8x8 --spec math", "module:attribute"),

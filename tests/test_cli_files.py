@@ -132,6 +132,7 @@ REAL = "coordinate real general\n1 2 1\n"
         ("coordinate real general\n1 2 0\n", [[0.0, 0]]),
         ("coordinate integer general\n1 1 1\n1 1 9007199254740993\n", [[2**53 + 1]]),
         ("coordinate pattern symmetric\n2 2 2\n2 1\n2 2\n", [[0.0, 1], [1, 1]]),
+        ("coordinate pattern general\n1 2 1\n1 2 7\n", [[0.0, 1]]),
         ("coordinate integer skew-symmetric\n2 2 1\n2 1 3\n", [[0, -3], [3, 0]]),
         ("coordinate complex hermitian\n2 2 2\n1 1 1 0\n2 1 1 2\n", [[1, 1 - 2j], [1 + 2j, 0]]),
         ("array real general\n0 2\n", np.empty((0, 2))),

@@ -36,7 +36,8 @@ def load(path: Path) -> Any:
     except Exception as error:  # zipfile, zlib and NumPy's header parser each have errors of their own
         if isinstance(error, MemoryError) or getattr(error, "filename", None):
             raise
-        raise ValueError(f"{path} is not a complete {kind}: {error}") from None
+        reason = str(error).partition("; use `usecols`")[0]  # NumPy's advice is for programmers
+        raise ValueError(f"{path} is not a complete {kind}: {reason}") from None
 
 
 def writer(path: Path, dtype: Any, *, is_sparse: bool) -> Callable[[Any, Any], None]:

@@ -27,9 +27,11 @@ def read(path: Path) -> Any:
         m, n, *stated = map(int, heading)
         index = "i4" if max(m, n) < 2**31 else "i8"
         columns = [("at", index, (2 * is_sparse,)), ("value", _FIELDS[field])]
+        used = (0, 1) if field == "pattern" else None  # some published patterns have weights too
+        lines = (line.lower().replace("d", "e") for line in file)  # for Fortran's exponents
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # there may be no entries
             warnings.simplefilter("error", DeprecationWarning)  # or an older NumPy cuts 1.5 to an integer
-            entries = np.loadtxt((line.lower().replace("d", "e") for line in file), columns, comments="%", ndmin=1)
+            entries = np.loadtxt(lines, columns, comments="%", usecols=used, ndmin=1)
 
     mirror, is_skew = _MIRRORS.get(symmetry), symmetry == "skew-symmetric"
     if mirror and m != n:

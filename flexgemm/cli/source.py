@@ -62,7 +62,7 @@ def source(
         typer.Option(metavar="SHAPE", help="Once for each of the epilogue's operands: N, Mx1:float32 or scalar, say."),
     ] = None,
     arch: Annotated[str, typer.Option(help="Such as sm_80; or a GPU, such as L4.")] = "sm_90a",
-    kernel: Annotated[int | None, typer.Option(help="Which launch, from 0; by default the main loop.")] = None,
+    kernel: Annotated[int | None, typer.Option(help="Which kernel, from 0; by default the main loop.")] = None,
     ptx: Annotated[bool, typer.Option("--ptx", help="Print PTX instead of CUDA C++.")] = False,
 ) -> None:
     """Print a product's kernel, for any architecture. No GPU is needed."""
@@ -75,11 +75,12 @@ def source(
         operands = [_operand(text, {"M": m, "N": n, "K": k}, dtype) for text in operand or ()]
         given: dict[str, Any] = {key: x for key, x in (("precision", precision), ("out_dtype", out_dtype)) if x}
         plan = attrs.evolve(_imported(spec) if spec else fg.Gemm(), **given).plan(a, b, *operands, arch=arch)
-        launches = ", ".join(f"{at} ({one.name})" for at, one in enumerate(plan.kernels))
-        if kernel is not None and not 0 <= kernel < len(plan.kernels):
-            raise ValueError(f"--kernel is {kernel}, but the launches are {launches}")
-        chosen = plan if kernel is None else plan.kernels[kernel]
+        kernels = list({one.source: one for one in plan.kernels}.values())  # panels launch the same ones many times
+        listed = ", ".join(f"{at} ({one.name})" for at, one in enumerate(kernels))
+        if kernel is not None and not 0 <= kernel < len(kernels):
+            raise ValueError(f"--kernel is {kernel}, but the kernels are {listed}")
+        chosen = plan if kernel is None else kernels[kernel]
         text = chosen.ptx if ptx else chosen.source
-    if kernel is None and len(plan.kernels) > 1:
-        typer.echo(f"This is the main loop. --kernel chooses among {launches}.", err=True)
+    if kernel is None and len(kernels) > 1:
+        typer.echo(f"This is the main loop. --kernel chooses among {listed}.", err=True)
     typer.echo(text)
