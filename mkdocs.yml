@@ -42,7 +42,8 @@ plugins:
           paths: [.]
           options:
             docstring_style: null
-            filters: ["!^_", "^__call__$"]
+            # The last are listed once, under their short names.
+            filters: ["!^_", "^__call__$", "!^(Layout|Transform|Operator|Epilogue|TraceError)$"]
             merge_init_into_class: true
             show_if_no_docstring: true
             show_root_heading: true

@@ -10,6 +10,8 @@ import types
 import numpy as np
 import pytest
 
+import flexgemm as fg
+
 from .test_cli import flexgemm
 
 ROOT = pathlib.Path(__file__).parents[1]
@@ -37,6 +39,11 @@ def test_the_command_lines_run(tmp_path, monkeypatch):
     commands = re.findall(r"^flexgemm (.*)", (ROOT / "docs/cli.md").read_text(), re.MULTILINE)
     results = {command: flexgemm(*shlex.split(command, comments=True)) for command in commands}
     assert results and not {command: x.output for command, x in results.items() if x.exit_code}
+
+
+def test_the_api_reference_has_every_public_name():
+    listed = re.findall(r"^::: flexgemm\.(\w+)$", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
+    assert sorted(listed) == sorted(fg.__all__)
 
 
 def test_the_inception_module_matches_pytorch(capsys):
