@@ -82,8 +82,9 @@ def draw(family: str, listed: list[Row], path: Path) -> None:
         axes.plot(sorted(ratios), range(1, len(ratios) + 1), "o", markersize=2.5)
         axes.set_ylabel("cases, from the slowest", fontsize=9)
     axes.axvline(1, color="black", linewidth=1)
-    low, high = min(*ratios, 0.95) / 1.04, max(*ratios, 1.05) * 1.04
-    axes.set(xscale="log" if high > 4 * low else "linear", xlim=(low, high))
+    low, high = min(*ratios, 0.95), max(*ratios, 1.05)
+    margin = (high / low) ** 0.05
+    axes.set(xscale="log" if high > 4 * low else "linear", xlim=(low / margin, high * margin))
     if axes.get_xscale() == "log":
         axes.xaxis.set(major_locator=ticker.LogLocator(subs=(1, 2, 5)), minor_locator=ticker.NullLocator())
     axes.xaxis.set_major_formatter("{x:g}")
