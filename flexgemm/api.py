@@ -11,22 +11,25 @@ from .calling.dispatch import call
 from .calling.groups.dispatch import call_group
 from .calling.groups.group import Group
 from .calling.keys import scalar_type
+from .compilable import compilable
 from .epilogues import Linear
 from .interop import framework_for
 from .layouts import Layout
 from .planning.ragged import RaggedDepth, RaggedRows
 
 
+@compilable
 def matmul(a: Any, b: Any, *operands: Any, out: Any = None, stream: Any = None, **fields: Any) -> Any:
     """The matrix product, with the shapes of `numpy.matmul`. It is `Gemm(**fields)(a, b, *operands, ...)`.
 
-    `a` and `b` are arrays of NumPy, PyTorch or CuPy, or layouts of them, and the result is of the same kind.
+    `a` and `b` are arrays of NumPy, PyTorch, CuPy, JAX or DLPack, or layouts of them; the result is of the same kind.
     `operands` are further arrays and scalars for the epilogue. `out` receives the result; it may overlap any input.
     Work on device arrays is queued on `stream`, by default their framework's current one, and is not waited for.
     """
     return call(a, b, operands, fields, out, stream)
 
 
+@compilable
 def gemm(
     a: Any,
     b: Any,
@@ -53,6 +56,7 @@ def gemm(
         raise
 
 
+@compilable
 def grouped_matmul(
     lefts: Any,
     rights: Any,
@@ -70,6 +74,7 @@ def grouped_matmul(
     return call_group(Group.of(lefts, rights, operands, out, fields, batching), stream)
 
 
+@compilable
 def ragged_matmul(
     x: Any, w: Any, group_sizes: Any, *operands: Any, out: Any = None, stream: Any = None, **fields: Any
 ) -> Any:
@@ -79,7 +84,7 @@ def ragged_matmul(
     Sizes that are on the device stay there, and are clamped to what is left of T. The rest is as in `matmul`.
     """
     framework, along_k = framework_for(group_sizes), len(shape_of(w, "w")) == 2
-    if framework is None or framework.device(group_sizes) is None:
+    if framework is None or framework.is_at_hand(group_sizes):
         sizes = np.asarray(framework.to_numpy(group_sizes) if framework else group_sizes)
         if isinstance(group_sizes, list | tuple) and all(type(size) is int for size in group_sizes):
             sizes = np.array(group_sizes, object)  # they may fit no other type
@@ -89,9 +94,11 @@ def ragged_matmul(
             raise ValueError(f"group_sizes[{np.argmax(sizes < 0)}] is negative")
         if (total := sizes.sum(dtype=object)) > (rows := (*shape_of(w if along_k else x), total)[0]):
             raise ValueError(f"group_sizes add up to {total}, but {'w' if along_k else 'x'} has {rows} rows")
-        home = Arguments.of(x, w, (), {}, None).home()
         group_sizes = sizes.astype(np.int64)
-        group_sizes = group_sizes if home.device is None else home.framework.beside(home.array, group_sizes)
+        for found in Arguments.of(x, w, (), {}, None).arrays().values():
+            if not found.framework.is_at_hand(found.array):
+                group_sizes = found.framework.beside(found.array, group_sizes)
+                break
     return call(x, w, operands, fields | {"form": (RaggedDepth if along_k else RaggedRows)(group_sizes)}, out, stream)
 
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import attrs
 
+from .compilable import Compilable
 from .lang.arguments import rebuilt
 from .memo import memoised
 
@@ -26,7 +27,7 @@ Scalar = Annotated[Any, Role.SCALAR]
 Operand = Annotated[Any, Role.OPERAND]
 
 
-class Component:
+class Component(Compilable):
     """Base of `Layout`, `Transform`, `Operator` and `Epilogue`."""
 
     __slots__ = ()

@@ -11,6 +11,7 @@ from .api import linear_epilogue, matmul, rename_operands
 from .backends.emulator import EMULATOR
 from .calling.arguments import Arguments
 from .calling.borrowing import shape_of, viewed
+from .compilable import compilable
 from .component import Role
 from .lang import dtypes
 from .lang.dtypes import FLOATS, FP8, DType, boolean, f32, i32
@@ -48,6 +49,7 @@ class _Cast:
         return x.astype(dtypes.like(x.dtype, promote(self.part, f32) if dtypes.is_complex(x.dtype) else self.part))
 
 
+@compilable
 def einsum(
     subscripts: str, *arrays: Any, alpha: Any = 1, beta: Any = 0, out: Any = None, stream: Any = None, **fields: Any
 ) -> Any:

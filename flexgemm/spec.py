@@ -14,6 +14,7 @@ from .calling.borrowing import rank_of
 from .calling.dispatch import call
 from .calling.groups.dispatch import call_group
 from .calling.groups.group import Group
+from .compilable import traced_call
 from .group_plan import GroupPlan
 from .layouts import Layout
 from .plan import Plan, Tuned
@@ -50,6 +51,8 @@ class Gemm(Spec):
         if type(a) is list and _is_group(a):
             return call_group(Group.of(a, b, operands, out, self._fields, None), stream)
         return call(a, b, operands, self._fields, out, stream)
+
+    __call__._torchdynamo_inline = traced_call  # type: ignore[attr-defined]
 
     def reference(self, a: Any, b: Any, *operands: Any) -> Any:
         """The same result in plain NumPy, on the host. Floats are computed in float64, and are not rounded."""

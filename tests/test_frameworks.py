@@ -90,14 +90,11 @@ def test_a_gradient_is_never_lost_silently(torch, device):
     plain, weight = torch.ones(4, 4, device=device), torch.nn.Parameter(torch.ones(4, 4, device=device))
     with torch.no_grad():
         assert (fg.matmul(plain, weight) == 4).all()
-    with pytest.raises(ValueError, match="b requires grad"):
-        fg.matmul(plain, weight)
-    with pytest.raises(ValueError, match=r"operands\[0\] requires grad"):
-        fg.matmul(plain, plain, weight, epilogue=np.add)
-    with pytest.raises(ValueError, match="out requires grad"):
+    assert fg.matmul(plain, weight).grad_fn and fg.matmul(plain, plain, weight, epilogue=np.add).grad_fn
+    with pytest.raises(RuntimeError, match="leaf Variable that requires grad"):
         fg.matmul(plain, plain, out=weight)
     fg.matmul(plain, plain)
-    with torch.autograd.forward_ad.dual_level(), pytest.raises(ValueError, match="a requires grad"):
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(ValueError, match="a has a tangent"):
         fg.matmul(torch.autograd.forward_ad.make_dual(plain, plain), plain)
     for _ in ("cold", "warm"):
         saved = plain.clone()

@@ -1,9 +1,12 @@
 """A warm call is a dictionary look-up and a launch. Any other is first checked, planned, and remembered."""
 
+import importlib
 import math
+from types import ModuleType
 from typing import Any
 
-from ..interop import UNREADY
+from ..component import Role
+from ..interop import UNREADY, framework_of
 from ..interop.base import stream_handle
 from ..sparse.layouts import as_layout, is_sparse
 from .arguments import Arguments
@@ -34,6 +37,10 @@ def call(a: Any, b: Any, operands: tuple[Any, ...], fields: dict[str, Any], out:
         try:
             if prepared is None and (is_sparse(a) or is_sparse(b)):
                 return call(as_layout(a, 0, stream), as_layout(b, 1, stream), operands, fields, out, stream)
+            if prepared is None and (
+                module := operation_for(fields | {"a": a, "b": b, "operands": operands, "out": out})
+            ):
+                return module.call(a, b, operands, fields, out, stream)
             if prepared is None:
                 return _cold_call(Arguments.of(a, b, operands, fields, out), stream, key, available)
             if stream is None:
@@ -42,6 +49,19 @@ def call(a: Any, b: Any, operands: tuple[Any, ...], fields: dict[str, Any], out:
                 return prepared.run(words, out)
         except OutOfMemory as failure:  # the smaller plan is not remembered, for memory may be back by the next call
             prepared, key, (available,) = None, None, failure.args
+
+
+def operation_for(arguments: dict[str, Any]) -> ModuleType | None:
+    """The module that takes over a call, if it must be an operation of its arrays' framework: for a gradient, say."""
+    names: set[str | None] = set()
+
+    def ask(x: Any, role: Role, name: str) -> None:
+        if framework := framework_of(type(x)):
+            names.add(framework.operation(x, name))
+
+    Arguments(arguments).map(ask)
+    name = min(filter(None, names), default=None)
+    return None if name is None else importlib.import_module(f"flexgemm.ops.{name}")
 
 
 def forget_calls() -> None:

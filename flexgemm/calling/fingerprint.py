@@ -38,20 +38,26 @@ class Volatile(Exception):
     """There is no key for this value."""
 
 
+class Immutable:
+    """A base for values that are their own keys."""
+
+    __slots__ = ()
+
+
 @functools.lru_cache(maxsize=256)
-def _from_library(module: Any) -> bool:
+def from_library(module: Any) -> bool:
     return isinstance(module, str) and module.partition(".")[0] in _LIBRARIES
 
 
 @functools.lru_cache(maxsize=1024)
-def _globals_read(code: types.CodeType) -> tuple[str, ...]:
+def globals_read(code: types.CodeType) -> tuple[str, ...]:
     instructions = list(dis.get_instructions(code))
-    if any(x.opname == "IMPORT_NAME" and not _from_library(x.argval) for x in instructions):
+    if any(x.opname == "IMPORT_NAME" and not from_library(x.argval) for x in instructions):
         raise Volatile
     names = [x.argval for x in instructions if x.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
     if {"globals", "vars", "eval", "exec", "open", "__import__"} & {*names}:
         raise Volatile
-    nested = (name for inner in code.co_consts if isinstance(inner, types.CodeType) for name in _globals_read(inner))
+    nested = (name for inner in code.co_consts if isinstance(inner, types.CodeType) for name in globals_read(inner))
     return tuple(dict.fromkeys([*names, *nested]))
 
 
@@ -62,7 +68,9 @@ def fingerprint(value: Any, within: tuple[Any, ...] = ()) -> object:
         return kind, value
     if kind is types.FunctionType:
         return _function(value, within)
-    if kind is types.ModuleType and _from_library(value.__name__):
+    if isinstance(value, Immutable):
+        return value
+    if kind is types.ModuleType and from_library(value.__name__):
         return value
     if kind is float:
         return kind, value.hex()  # which tells 0.0 from -0.0, and equals itself for NaN
@@ -85,7 +93,7 @@ def fingerprint(value: Any, within: tuple[Any, ...] = ()) -> object:
         return kind, fingerprint((value.func, value.args, tuple(value.keywords.items())), within)
     if kind is types.MethodType:
         return kind, fingerprint((value.__func__, value.__self__), within)
-    if kind is _DISPATCHER or (kind is types.BuiltinFunctionType and _from_library(value.__module__)):
+    if kind is _DISPATCHER or (kind is types.BuiltinFunctionType and from_library(value.__module__)):
         return value
     if attrs.has(kind) or kind is types.SimpleNamespace or _is_plain_class(kind):
         fields = (
@@ -100,7 +108,7 @@ def _is_plain_class(cls: type) -> bool:
     return (
         cls.__basicsize__ == _Plain.__basicsize__
         and all("__slots__" not in vars(base) for base in cls.__mro__)
-        and not _from_library(cls.__module__)
+        and not from_library(cls.__module__)
     )
 
 
@@ -117,8 +125,8 @@ def _function(function: types.FunctionType, within: tuple[Any, ...]) -> object:
         used = [cell.cell_contents for cell in function.__closure__ or ()]
     except ValueError:  # a variable that has no value yet
         raise Volatile from None
-    if not _from_library(scope.get("__name__")):
-        used += [scope.get(name) for name in _globals_read(code)]
+    if not from_library(scope.get("__name__")):
+        used += [scope.get(name) for name in globals_read(code)]
     if function.__defaults__ or function.__kwdefaults__ or function.__dict__:
         used += [
             function.__defaults__,
@@ -130,18 +138,18 @@ def _function(function: types.FunctionType, within: tuple[Any, ...]) -> object:
 
 def _is_users(function: types.FunctionType) -> bool:
     """As against a method that attrs made."""
-    return not function.__code__.co_filename.startswith("<attrs") and not _from_library(
+    return not function.__code__.co_filename.startswith("<attrs") and not from_library(
         function.__globals__.get("__name__")
     )
 
 
 def class_fingerprint(cls: type, within: tuple[Any, ...] = ()) -> object:
     """A class, with its methods and attributes."""
-    if _from_library(cls.__module__) or any(cls is outer for outer in within):
+    if from_library(cls.__module__) or any(cls is outer for outer in within):
         return cls
     members: list[Any] = [("", type(cls))]
     for base in cls.__mro__:
-        for name, member in () if _from_library(base.__module__) else vars(base).items():
+        for name, member in () if from_library(base.__module__) else vars(base).items():
             member = member.fget if type(member) is property else getattr(member, "__func__", member)
             written = isinstance(member, types.FunctionType) and _is_users(member)
             if written or not (name.startswith("__") or type(member) is types.MemberDescriptorType):

@@ -15,6 +15,9 @@ _MODULES = {
     ("numpy", "ndarray"): "numpy",
     ("torch", "Tensor"): "torch",
     ("cupy", "ndarray"): "cupy",
+    ("jax", "Array"): "jax",
+    ("jax", "Tracer"): "jax",
+    ("jaxlib", "ArrayImpl"): "jax",
     ("flexgemm", "Mirror"): "mirror",
 }
 

@@ -57,6 +57,19 @@ class Framework:
     def written(self, x: Any) -> None:
         """Note that an array's elements have been changed, or those of each in a list."""
 
+    # Its own operations
+
+    def operation(self, x: Any, name: str) -> str | None:
+        """If a call with this array must be one of the framework's operations, the module of `ops` that makes it so.
+
+        Such an array's key must differ from that of any other.
+        """
+        return None
+
+    def is_at_hand(self, x: Any) -> bool:
+        """Whether its elements can be read without waiting for a device or leaving a trace."""
+        return self.device(x) is None
+
     # Its arrays on the host
 
     def from_numpy(self, x: np.ndarray) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 import attrs
 from attrs.validators import and_, in_, instance_of, optional
 
+from ..compilable import Compilable
 from ..lang import Padded, Swizzled
 
 LOOPS = ("specialised", "multistage")
@@ -35,7 +36,7 @@ def _choice(validator: Callable[..., Any]) -> Any:
 
 
 @attrs.frozen(kw_only=True)
-class Schedule:
+class Schedule(Compilable):
     """Give any of the fields, and the planner chooses the rest. In `plan.schedule` all are filled in.
 
     loop:     "specialised" (sm_90a: a producer feeds consumers through TMA) or "multistage" (`cp.async`).

@@ -202,6 +202,9 @@ class Symbol(Traced):
 
     # Indexing
 
+    def indices(self) -> tuple["Symbol", ...]:
+        return self.graph.indices(self.extents)
+
     def rewritten(self, change: Callable[[Node], Node]) -> "Symbol":
         return Symbol(self.graph, self.graph.rewrite(self.node, change), self.extents)
 
@@ -261,4 +264,4 @@ class Symbol(Traced):
 
 def indices(x: Any) -> tuple[Any, ...]:
     """The coordinates of `x`'s elements, one array for each axis, shaped to broadcast against it."""
-    return x.graph.indices(x.extents) if isinstance(x, Symbol) else np.indices(np.shape(x), sparse=True)
+    return x.indices() if isinstance(x, Traced) else np.indices(np.shape(x), sparse=True)

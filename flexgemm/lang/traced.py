@@ -106,6 +106,10 @@ class Traced(NDArrayOperatorsMixin):
         """The same, in this one's shape."""
         return self.constant(value).broadcast_to(self.shape)
 
+    def indices(self) -> tuple[Any, ...]:
+        """Its elements' coordinates."""
+        raise NotImplementedError
+
     def updated(self, result: Any) -> Any:
         """What `self += ...` and the like leave in `self`'s name."""
         raise NotImplementedError

@@ -1,7 +1,7 @@
 """The form of `einsum`. Nothing is permuted in memory: a matrix's coordinate is taken apart into its modes' indices."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -44,6 +44,9 @@ class Contraction(Form):
     def accumulator(self, a: Symbol, b: Symbol, dtype: DType, number: int) -> Symbol:
         (*_, result), sizes = self.subscripts.resolved([a.shape, b.shape])
         return a.graph.accumulator(dtype, [sizes[x] for x in result], number)
+
+    def terms(self, a: Sequence[int], b: Sequence[int]) -> list[Labels]:
+        return self.subscripts.resolved([a, b])[0]
 
     def _modes(self, a: Symbol, b: Symbol, place: Symbol | None, ordered_k: bool) -> tuple[Modes, Labels]:
         """And the order that the result is staged in, if it is."""

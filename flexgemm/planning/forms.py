@@ -9,6 +9,7 @@ import numpy as np
 
 from ..lang.dtypes import DType
 from ..lang.symbol import Symbol
+from .subscripts import Labels, Subscripts
 
 MAX_EXTENT = 2**31 - 2**16  # sizes are int32 in kernels, with room for a tile's overhang
 
@@ -61,6 +62,12 @@ class Form:
         """In NumPy: functions that make matrices of the two operands, and the result of their product."""
         product_sizes(a.shape, b.shape)
         return _same, _same, lambda x: x[self._kept(a, b, 0)]
+
+    def terms(self, a: Sequence[int], b: Sequence[int]) -> list[Labels]:
+        """For operands of these shapes: a label for each axis of a, of b and of acc."""
+        left, right = "...m" * (len(a) > 1), "n" * (len(b) > 1)
+        subscripts = Subscripts((f"{left}k", f"...k{right}"), f"...{left[3:]}{right}")
+        return subscripts.resolved([a, b])[0]
 
     def _kept(self, a: Any, b: Any, otherwise: int | None) -> tuple[Any, ...]:
         return ..., *(slice(None) if x.ndim > 1 else otherwise for x in (a, b))

@@ -13,6 +13,7 @@ from ..lang import Long, Tensor
 from ..lang.dtypes import INTEGERS, DType, i32, i64, u64
 from ..lang.formula import Node
 from ..lang.symbol import Symbol
+from ..lang.traced import Traced
 from ..layouts import Layout
 from .forms import Form, Matrices, product_sizes
 
@@ -39,9 +40,9 @@ class PerGroup(Layout):
 def per_group(x: Any) -> Any:
     """In `ragged_matmul`, for each row, its group's value or row of `x`. Use it on an operand, or in an epilogue."""
     layout = PerGroup(x)
-    return (
-        layout.element(*x.graph.indices(layout.shape)).broadcast_to(layout.shape) if isinstance(x, Symbol) else layout
-    )
+    if isinstance(x, Symbol):
+        return layout.element(*x.graph.indices(layout.shape)).broadcast_to(layout.shape)
+    return x.apply("per_group", x) if isinstance(x, Traced) else layout
 
 
 @attrs.frozen
@@ -81,6 +82,9 @@ def _keeps_rows(value: Symbol, by_row: Sequence[Tensor], rows: int) -> bool:
 
 @attrs.frozen
 class RaggedRows(_Ragged):
+    def terms(self, a: Sequence[int], b: Sequence[int]) -> list[str]:
+        return ["tk", "gkn", "tn"]
+
     @contextlib.contextmanager
     def tracing(self, a: Symbol, b: Symbol) -> Iterator[None]:
         self._check(a, b, b.ndim == 3 and self.sizes.shape == b.shape[:1] != (0,))
@@ -130,6 +134,9 @@ class RaggedRows(_Ragged):
 
 @attrs.frozen
 class RaggedDepth(_Ragged):
+    def terms(self, a: Sequence[int], b: Sequence[int]) -> list[str]:
+        return ["mt", "tn", "gmn"]
+
     def tracing(self, a: Symbol, b: Symbol) -> contextlib.AbstractContextManager[None]:
         self._check(a, b, b.ndim == 2)
         return contextlib.nullcontext()

@@ -6,6 +6,7 @@ from typing import Any
 import attrs
 import numpy as np
 
+from ..compilable import Compilable
 from ..component import Role, roles
 from ..kernels.schedule import Schedule
 from ..lang import dtypes
@@ -60,7 +61,7 @@ def _workspace(value: Any) -> int | None:
 
 
 @attrs.frozen(kw_only=True)
-class Spec:
+class Spec(Compilable):
     transform_a: Callable[..., Any] | None = attrs.field(default=None, validator=_function)
     transform_b: Callable[..., Any] | None = attrs.field(default=None, validator=_function)
     operator: Operator = attrs.field(default=None, converter=_operator)

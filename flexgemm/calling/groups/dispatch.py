@@ -12,7 +12,7 @@ from ...interop.base import stream_handle
 from ...interop.mirror import Mirror, Uploads
 from ..arguments import Arguments, Found
 from ..borrowing import call_on_loan, has_foreign
-from ..dispatch import call, is_unready
+from ..dispatch import call, is_unready, operation_for
 from ..prepared import anchor, noter
 from .group import Group, Reading
 from .overlaps import Overlaps
@@ -79,7 +79,9 @@ def call_group(group: Group, stream: Any) -> list[Any]:
     if not len(group):
         return []
     reading = group.read()
-    if (prepared := _prepared(group, reading)) is not None:
+    if (prepared := _groups.get(_key(group, reading))) is None and (module := operation_for(group.arguments.values)):
+        return list(module.call_group(group, stream))
+    if (prepared := prepared or _prepared(group, reading)) is not None:
         return prepared.on(stream, reading.words, group)
     if has_foreign(given := group.arguments):
         return list(call_on_loan(given, stream, lambda views: tuple(call_group(group.replaced(views), stream))))
@@ -92,15 +94,20 @@ def call_group(group: Group, stream: Any) -> list[Any]:
 
 def bound(group: Group) -> Callable[[Any], list[Any]]:
     """A function of the stream that makes this call. If the arrays are on a device, it does not look at them again."""
-    prepared = _prepared(group, reading := group.read()) if len(group) else None
+    is_plain = len(group) and not operation_for(group.arguments.values)
+    prepared = _prepared(group, reading := group.read()) if is_plain else None
     if prepared is None:
         return functools.partial(call_group, group)
     return lambda stream: prepared.on(stream, reading.words, group)
 
 
+def _key(group: Group, reading: Reading) -> object:
+    return reading.shared, reading.keys, group.has_out, group.batching
+
+
 def _prepared(group: Group, reading: Reading, home: Found | None = None) -> GroupCall | None:
     """With no `home`, None unless the arrays are on a device and ready for a kernel."""
-    if (prepared := _groups.get(key := (reading.shared, reading.keys, group.has_out, group.batching))) is None:
+    if (prepared := _groups.get(key := _key(group, reading))) is None:
         sets = alike(group, reading)
         if (home := home or _ready_home(group, reading, [members[0] for members in sets])) is None:
             return None

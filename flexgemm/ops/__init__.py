@@ -1,0 +1,4 @@
+"""Calls as a framework's own operations, which it can differentiate, compile, batch and shard.
+
+Each module has `call` and `call_group`, and takes over from those of `calling` when `Framework.operation` names it.
+"""

@@ -1,0 +1,86 @@
+"""A call on tensors that need a gradient, autocast, or the dispatcher."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...calling.groups.group import Group
+from ...interop.base import stream_handle
+from ...interop.torch import FRAMEWORK, autocast_type, is_opaque
+from ...taping.calls import Call, arrays_in
+from ...taping.labelling import Labelling
+from ..bundle import Bundle, assembled, members
+from .autograd import Differentiable
+from .operator import through_operator
+from .tensors import outlines, tie, wanted
+
+
+def call(a: Any, b: Any, operands: tuple[Any, ...], fields: dict[str, Any], out: Any, stream: Any) -> Any:
+    return run([(Call(a, b, operands, fields), out)], None, stream, _dispatched)[0]
+
+
+def call_group(group: Group, stream: Any) -> list[Any]:
+    return run(list(members(group)), group, stream, _dispatched)
+
+
+def run(calls: Sequence[tuple[Call, Any]], group: Group | None, stream: Any, then: Any) -> list[Any]:
+    """`then(bundle, leaves)` makes the results. An `out` is copied to afterwards, which PyTorch can follow."""
+    bundle, leaves = Bundle.of([_cast(x) if out is None else _typed(x, out) for x, out in calls], group)
+    like = next((x for x in leaves if isinstance(x, torch.Tensor)), None)
+    leaves = [FRAMEWORK.from_numpy(x) if isinstance(x, np.ndarray) and x.ndim else x for x in leaves]
+    is_elsewhere = stream is not None and like is not None and like.is_cuda
+    with (
+        FRAMEWORK.stream_setter(like)(stream_handle(stream)) if is_elsewhere else contextlib.nullcontext(),
+        torch._C._DisableAutocast(),
+    ):
+        results = then(bundle, leaves) if like is not None else bundle.made(leaves)
+        return [x if out is None else _copied(x, out) for x, (_, out) in zip(results, calls, strict=True)]
+
+
+def _cast(call: Call) -> Call:
+    """As autocast does for `torch.matmul`."""
+    if not torch._C._is_any_autocast_enabled() or not getattr(call.fields.get("operator"), "is_product", True):
+        return call
+    a, b = (x.to(cast) if isinstance(x, torch.Tensor) and (cast := autocast_type(x)) else x for x in call[:2])
+    return call._replace(a=a, b=b)
+
+
+def _typed(call: Call, out: Any) -> Call:
+    outs = out if type(out) is tuple else (out,)
+    if wrong := [x for x in outs if not isinstance(x, torch.Tensor)]:
+        raise TypeError(
+            f"with gradients or torch.compile, out must be a tensor, not {type(wrong[0]).__name__}; "
+            "index_add and the like can place the result"
+        )
+    if call.fields.get("out_dtype") is not None or not all(x.is_floating_point() or x.is_complex() for x in outs):
+        return call
+    return call.having(out_dtype=tuple(x.dtype for x in outs))
+
+
+def _copied(result: Any, out: Any) -> Any:
+    arrays, outs = arrays_in(result), out if type(out) is tuple else (out,)
+    if len(arrays) != len(outs):
+        raise ValueError(f"out has {len(outs)} entries, but the epilogue returns {len(arrays)}")
+    for x, place in zip(arrays, outs, strict=True):
+        if x.shape != place.shape:
+            raise ValueError(f"out has shape {tuple(place.shape)}, but the result has shape {tuple(x.shape)}")
+        if not torch.can_cast(x.dtype, place.dtype):
+            raise TypeError(f"out has type {place.dtype}, which cannot hold a {x.dtype} result")
+    for x, place in zip(arrays, outs, strict=True):
+        place.copy_(x)
+    return out
+
+
+def _dispatched(bundle: Bundle, leaves: list[Any]) -> list[Any]:
+    tensors = [x for x in leaves if isinstance(x, torch.Tensor)]
+    is_watched = any(map(is_opaque, tensors))
+    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+        gradients = bundle.gradients(outlines(bundle, leaves), wanted(leaves), saves=True)
+        for frozen, own in zip(gradients.frozen, bundle.each(leaves), strict=True) if is_watched else ():
+            tie(Labelling.of(frozen), own)  # the operator will see only tapes, with these sizes as constants
+        arrays = Differentiable.apply(gradients, *leaves)
+        return assembled(gradients.frozen, arrays)
+    return through_operator(bundle, leaves) if is_watched else bundle.made(leaves)

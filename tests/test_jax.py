@@ -1,0 +1,149 @@
+"""JAX's arrays: eagerly, and under jit, grad and vmap. Each is held against the same formula in jax.numpy."""
+
+import os
+
+import numpy as np
+import pytest
+
+import flexgemm as fg
+from flexgemm.epilogues import Bias, Gated
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # other tests share the GPU
+jax = pytest.importorskip("jax")
+jnp = jax.numpy
+jax.config.update("jax_default_matmul_precision", "highest")
+
+
+def drawn(*shapes, dtype="float32"):
+    rng = np.random.default_rng(0)
+    return [jnp.asarray(rng.standard_normal(shape), dtype) for shape in shapes]
+
+
+def assert_close(found, expected, tolerance=1e-4):
+    assert jax.tree.structure(found) == jax.tree.structure(expected)
+    for x, y in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
+        assert isinstance(x, jax.Array) and (x.dtype, x.shape) == (y.dtype, y.shape)
+        np.testing.assert_allclose(np.float64(x), np.float64(y), atol=tolerance, rtol=tolerance)
+
+
+def gated(z):
+    return jax.nn.silu(z[:, :3]) * z[:, 3:]
+
+
+PAIRS = {
+    "activation": (
+        lambda a, b, c: fg.matmul(a, b, c, 0.5, epilogue=lambda acc, c, s: np.tanh(acc * s + c), transform_b=np.sin),
+        lambda a, b, c: jnp.tanh(a @ jnp.sin(b) * 0.5 + c),
+    ),
+    "gated": (lambda a, b, c: fg.matmul(a, b, epilogue=Bias(c) | Gated()), lambda a, b, c: gated(a @ b + c)),
+    "log-sum-exp": (
+        lambda a, b, c: fg.matmul(a, b, c, epilogue=lambda acc, c: np.logaddexp.reduce(acc + c, axis=1)),
+        lambda a, b, c: jax.nn.logsumexp(a @ b + c, 1),
+    ),
+    "einsum": (lambda a, b, c: fg.einsum("ij,jk,k->ki", a, b, c), lambda a, b, c: jnp.einsum("ij,jk,k->ki", a, b, c)),
+    "grouped": (
+        lambda a, b, c: jnp.concatenate(fg.grouped_matmul([a, a[:2]], [b, -b], c, epilogue=np.add)),
+        lambda a, b, c: jnp.concatenate([a @ b + c, c - a[:2] @ b]),
+    ),
+    "ragged": (
+        lambda a, b, c: fg.ragged_matmul(a, jnp.stack([b, -b]), jnp.array([1, 3]), c, epilogue=np.multiply),
+        lambda a, b, c: a @ b * c * jnp.array([1, -1, -1, -1, 0])[:, None],
+    ),
+}
+SHAPES = (5, 4), (4, 6), (6,)
+
+
+@pytest.mark.parametrize("name", PAIRS)
+def test_eagerly_and_under_jit_and_grad(name):
+    arrays, (ours, theirs) = drawn(*SHAPES), PAIRS[name]
+    assert_close(ours(*arrays), theirs(*arrays))
+    found, expected = (jax.value_and_grad(lambda *x, f=f: jnp.sin(f(*x)).sum(), (0, 1, 2)) for f in PAIRS[name])
+    assert_close(jax.jit(found)(*arrays), expected(*arrays))
+
+
+@pytest.mark.parametrize(
+    ("name", "axes"),
+    [
+        *(("activation", axes) for axes in [(0, None, None), (None, 0, None), (None, None, 0), (1, 2, 0)]),
+        *((name, (0, 0, None)) for name in PAIRS if name != "activation"),
+    ],
+    ids=str,
+)
+def test_vmap(name, axes):
+    arrays = drawn(*(x if at is None else (*x[:at], 3, *x[at:]) for x, at in zip(SHAPES, axes, strict=True)))
+    assert_close(*(jax.vmap(f, axes)(*arrays) for f in PAIRS[name]))
+
+
+def test_transformations_nest():
+    a, b, c = drawn((2, 3, 5, 4), (4, 6), (6,))
+
+    def nested(f):
+        each = jax.vmap(jax.vmap(jax.grad(lambda b, a: f(a, b, c).sum()), (None, 0)), (None, 0))
+        return jax.grad(lambda b: jnp.square(each(b, a)).sum())(b)
+
+    assert_close(*map(nested, PAIRS["activation"]), 1e-3)
+
+
+def test_a_batch_is_one_call():
+    a, b = drawn((7, 5, 4), (4, 6))
+    text = str(jax.make_jaxpr(jax.vmap(lambda a: fg.matmul(a, b, epilogue=np.tanh)))(a))
+    assert text.count("buffer_callback[") == 1 and "scan" not in text
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float8_e4m3fn", "int8", "complex64"])
+def test_types(dtype):
+    a, b = (x.round().astype(dtype) for x in drawn((16, 32), (32, 16)))
+    found = fg.matmul(a, b)
+    expected = fg.matmul(np.asarray(a), np.asarray(b))
+    assert found.dtype == expected.dtype and np.array_equal(found, expected)
+
+
+def test_the_gradient_of_complex_numbers_is_not_conjugated():
+    a, b = (x + 1j * x[::-1] for x in drawn((5, 4), (4, 6)))
+    assert_close(*(jax.grad(lambda a, b, f=f: jnp.abs(f(a, b)).sum(), (0, 1))(a, b) for f in (fg.matmul, jnp.matmul)))
+
+
+def test_several_results_layouts_and_empty_arrays():
+    a, b = drawn((5, 4), (4, 6))
+    found = jax.jit(lambda a, b: fg.matmul(a, fg.layouts.Transposed(b.T), epilogue=lambda x: (x, x.argmax(1))))(a, b)
+    assert_close(found, (a @ b, (a @ b).argmax(1)))
+    assert_close(fg.matmul(a[:, :0], b[:0]), jnp.zeros((5, 6)))
+    assert_close(fg.matmul(np.asarray(a), b), a @ b)
+
+
+def test_a_new_scalar_gives_a_new_result():
+    a, b = drawn((5, 4), (4, 6))
+    for scale in (2.0, 3.0, jnp.float32(4)):
+        assert_close(fg.matmul(a, b, scale, epilogue=np.multiply), a @ b * scale)
+
+
+@pytest.mark.parametrize(
+    ("call", "kind", "message"),
+    [
+        (lambda a, b: fg.matmul(a, a), ValueError, "inner sizes differ"),
+        (lambda a, b: fg.gemm(a, b, a @ b), TypeError, "nothing is written in place"),
+        (lambda a, b: fg.matmul(a, b, stream=0), TypeError, "XLA chooses the stream"),
+        (lambda a, b: fg.matmul(a, b, out_dtype="float64"), TypeError, "jax_enable_x64"),
+        (
+            jax.grad(lambda a, b: fg.matmul(a, b, operator=fg.operators.MinPlus()).sum()),
+            ValueError,
+            "MinPlus has no gradient",
+        ),
+    ],
+    ids=lambda x: x if isinstance(x, str) else "",
+)
+def test_bad_input(call, kind, message):
+    with pytest.raises(kind, match=message):
+        call(*drawn((5, 4), (4, 6)))
+
+
+@pytest.mark.gpu
+def test_it_is_ordered_on_xlas_stream_and_stays_on_the_device():
+    a, b = (x.round() for x in drawn((2048, 2048), (2048, 2048), dtype="bfloat16"))
+
+    def chain(matmul):
+        return jax.jit(lambda x: jax.lax.fori_loop(0, 20, lambda _, x: jnp.sign(matmul(x * 2, b)), x))(a)
+
+    with jax.transfer_guard_device_to_host("disallow"):
+        found = chain(fg.matmul).block_until_ready()
+    assert a.devices().pop().platform == "gpu" and np.array_equal(found, chain(jnp.matmul))
