@@ -15,6 +15,7 @@ from .many import batched, gradients, ragged
 from .number_types import dgemm, double, fp8, int8, single, weights
 from .products import TRANSPOSES, product
 from .schedules import ampere, decode, deep, derivation, mixed, thin
+from .training import training
 
 # (N, K) of each projection, with the query, key and value fused, and the gate and up likewise.
 LLAMA = {
@@ -80,6 +81,7 @@ FAMILIES = {
         *NUMBERS,
         *MANY,
         *sparse.FAMILIES,
+        training,
         host,
     )
 }

@@ -188,6 +188,11 @@ class Spmm(_Family):
         return self.measured()
 
 
+class Training(_Family):
+    def setup_cache(self) -> Times:
+        return self.measured()
+
+
 class Host(_Family):
     def setup_cache(self) -> Times:
         return self.measured()
