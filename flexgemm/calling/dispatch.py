@@ -2,6 +2,7 @@
 
 import importlib
 import math
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -17,6 +18,7 @@ from .prepared import DeviceCall, HostCall, OutOfMemory
 
 MAX_CALLS = 4096
 _calls: dict[Any, DeviceCall | HostCall] = {}
+_shortcuts: dict[Any, Callable[..., Any]] = {}
 
 
 def call(a: Any, b: Any, operands: tuple[Any, ...], fields: dict[str, Any], out: Any, stream: Any) -> Any:
@@ -33,14 +35,10 @@ def call(a: Any, b: Any, operands: tuple[Any, ...], fields: dict[str, Any], out:
     except Volatile:
         key = None
     prepared, available = _calls.get(key), math.inf
+    if prepared is None and (taken := _taken_over(key, a, b, operands, fields, out, stream)) is not NotImplemented:
+        return taken
     while True:
         try:
-            if prepared is None and (is_sparse(a) or is_sparse(b)):
-                return call(as_layout(a, 0, stream), as_layout(b, 1, stream), operands, fields, out, stream)
-            if prepared is None and (
-                module := operation_for(fields | {"a": a, "b": b, "operands": operands, "out": out})
-            ):
-                return module.call(a, b, operands, fields, out, stream)
             if prepared is None:
                 return _cold_call(Arguments.of(a, b, operands, fields, out), stream, key, available)
             if stream is None:
@@ -49,6 +47,22 @@ def call(a: Any, b: Any, operands: tuple[Any, ...], fields: dict[str, Any], out:
                 return prepared.run(words, out)
         except OutOfMemory as failure:  # the smaller plan is not remembered, for memory may be back by the next call
             prepared, key, (available,) = None, None, failure.args
+
+
+def _taken_over(key: Any, a: Any, b: Any, operands: Any, fields: dict[str, Any], out: Any, stream: Any) -> Any:
+    """The result of a call that is not simply planned and launched; for any other, `NotImplemented`."""
+    if stream is None and (shortcut := _shortcuts.get(key)):
+        return shortcut(a, b, operands, fields)
+    if is_sparse(a) or is_sparse(b):
+        return call(as_layout(a, 0, stream), as_layout(b, 1, stream), operands, fields, out, stream)
+    if (module := operation_for(fields | {"a": a, "b": b, "operands": operands, "out": out})) is None:
+        return NotImplemented
+    is_keyed = key is not None and out is None and stream is None and not is_unready(key)
+    if not is_keyed or (shortcut := module.shortcut(a, b, operands, fields)) is None:
+        return module.call(a, b, operands, fields, out, stream)
+    if len(_shortcuts) >= MAX_CALLS:
+        _shortcuts.clear()
+    return _shortcuts.setdefault(key, shortcut)(a, b, operands, fields)
 
 
 def operation_for(arguments: dict[str, Any]) -> ModuleType | None:

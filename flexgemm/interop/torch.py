@@ -62,19 +62,14 @@ class Torch(Framework):
     pointer = staticmethod(torch.Tensor.data_ptr)
 
     def read(self, x: Any, words: list[Any]) -> object:
-        if (
-            x.is_neg()
-            or _modes()
-            or (x.requires_grad and _is_grad_enabled())
-            or (forward_ad._current_level >= 0 and _has_tangent(x))
-        ):
+        if x.is_neg() or _modes() or (forward_ad._current_level >= 0 and _has_tangent(x)):
             return UNREADY
-        cast = _any_autocast() and autocast_type(x)
+        state = x.is_conj(), x.requires_grad and _is_grad_enabled(), _any_autocast() and autocast_type(x)
         try:
             if x.is_cuda:
                 words.append(address := x.data_ptr())
-                return x.shape, x.stride(), address & 15, type(x), x.dtype, x.get_device(), x.is_conj(), cast
-            return (type(x), NUMPY.read(self.to_numpy(x), words), (x.is_conj(), cast)) if x.is_cpu else UNREADY
+                return x.shape, x.stride(), address & 15, type(x), x.dtype, x.get_device(), state
+            return (type(x), NUMPY.read(self.to_numpy(x), words), state) if x.is_cpu else UNREADY
         except (RuntimeError, TypeError, KeyError):  # no plain storage, or no supported type, as `check` will say
             return UNREADY
 

@@ -1,8 +1,10 @@
 """What the frameworks' operations share: one call or a group of them, as holes and a flat list of what fills them."""
 
 import contextlib
+import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 import attrs
@@ -11,11 +13,12 @@ import numpy as np
 from ..calling.groups.group import Group
 from ..calling.groups.sorting import blaming
 from ..component import Role
+from ..taping import program
 from ..taping.batching import batched
-from ..taping.calls import Call, arrays_in, in_step, made
+from ..taping.calls import Call, arrays_in, made
 from ..taping.frozen import Frozen, Outline, remembered
 from ..taping.gradient import Gradient
-from ..taping.pullback import Library
+from ..taping.program import Library
 
 
 @attrs.frozen(eq=False)
@@ -50,9 +53,12 @@ class Bundle:
     def frozen(self, outlines: Sequence[Outline]) -> list[Frozen]:
         return self._analysed(Frozen.of, self.each(tuple(outlines)))
 
-    def gradients(self, outlines: Sequence[Outline], wanted: Sequence[bool], *, saves: bool) -> "Gradients":
+    def gradients(
+        self, outlines: Sequence[Outline], wanted: Sequence[bool], library: Library, *, saves: bool
+    ) -> "Gradients":
         holes = [frozenset(itertools.compress(itertools.count(), x)) for x in self.each(wanted)]
-        return Gradients(self, self._analysed(Gradient.of, self.each(tuple(outlines)), holes, [saves] * len(holes)))
+        shared = ([x] * len(holes) for x in (library, saves))
+        return Gradients(self, self._analysed(Gradient.of, self.each(tuple(outlines)), holes, *shared))
 
     def made(self, leaves: Sequence[Any], outs: Sequence[Any] | None = None) -> list[Any]:
         return made(list(map(Call.filled, self.calls, self.each(leaves))), outs, self.batching)
@@ -77,36 +83,47 @@ class Gradients:
     bundle: Bundle
     each: Sequence[Gradient]
 
-    @property
+    @functools.cached_property
     def frozen(self) -> list[Frozen]:
         return [x.frozen for x in self.each]
 
-    def forward(self, leaves: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        """The results' arrays, and those that are saved."""
-        arrays = map(arrays_in, attrs.evolve(self.bundle, calls=[x.forward for x in self.each]).made(leaves))
-        results, saved = list[Any](), list[Any]()
-        for gradient, own in zip(self.each, arrays, strict=True):
-            results += own[: len(gradient.frozen.results)]
-            saved += own[len(gradient.frozen.results) :]
-        return results, saved
+    @functools.cached_property
+    def result_count(self) -> int:
+        return sum(len(x.results) for x in self.frozen)
+
+    @functools.cached_property
+    def kept(self) -> list[int]:
+        """The leaves that `backward` needs."""
+        starts = itertools.accumulate(self.bundle.counts, initial=0)
+        return [start + at for x, start in zip(self.each, starts, strict=False) for at in x.kept]
 
     @property
     def unsaved(self) -> "Gradients":
         """It takes the same `kept` leaves, and nothing saved. Its backward pass can be differentiated again."""
         return Gradients(self.bundle, [x.unsaved for x in self.each])
 
-    def kept(self, leaves: Sequence[Any]) -> list[Any]:
-        return [own[at] for x, own in zip(self.each, self.bundle.each(leaves), strict=True) for at in x.kept]
+    def forward(self, leaves: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        """The results' arrays, and those that are saved."""
+        calls = [x.forward(own) for x, own in zip(self.each, self.bundle.each(leaves), strict=True)]
+        results, saved = list[Any](), list[Any]()
+        for frozen, own in zip(self.frozen, map(arrays_in, made(calls, None, self.bundle.batching)), strict=True):
+            results += own[: len(frozen.results)]
+            saved += own[len(frozen.results) :]
+        return results, saved
 
-    def backward(self, kept: Sequence[Any], saved: Sequence[Any], seeds: Sequence[Any], library: Library) -> list[Any]:
+    def backward(self, kept: Iterable[Any], saved: Iterable[Any], seeds: Iterable[Any]) -> list[Any]:
         """For each leaf, its gradient or None."""
-        counts = zip(*((len(x.kept), x.saved_count, len(x.frozen.results)) for x in self.each), strict=True)
-        rows = zip(self.each, *map(cut, (kept, saved, seeds), counts), strict=True)
-        found = in_step([x.backward(own, stored, of_results, library) for x, own, stored, of_results in rows])
-        return [own.get(at) for own, count in zip(found, self.bundle.counts, strict=True) for at in range(count)]
+        kept, saved, seeds, values = iter(kept), iter(saved), iter(seeds), []
+        for x in self.each:
+            own = [next(kept) if at in x.kept else None for at in range(len(x.found))]
+            values.append([*own, *islice(saved, x.saved_count), *islice(seeds, len(x.frozen.results))])
+        program.run([x.backward for x in self.each], values)
+        return [None if at is None else own[at] for x, own in zip(self.each, values, strict=True) for at in x.found]
 
 
 def cut(items: Sequence[Any], counts: Sequence[int]) -> list[Sequence[Any]]:
+    if len(counts) == 1:
+        return [items[: counts[0]]]
     return [items[start:stop] for start, stop in itertools.pairwise(itertools.accumulate(counts, initial=0))]
 
 

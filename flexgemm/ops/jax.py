@@ -22,7 +22,7 @@ from ..lang.dtypes import NARROW_FLOATS
 from ..lang.tensor import row_major
 from ..taping.calls import Call, arrays_in
 from ..taping.frozen import Frozen, Outline
-from ..taping.pullback import Library
+from ..taping.program import Library
 from .bundle import Bundle, Gradients, assembled, members, vmapped
 
 MAX_OPERATIONS = 1024
@@ -30,7 +30,7 @@ _held = jax.dtypes.canonicalize_dtype  # 64-bit types become 32-bit ones, unless
 LIBRARY = Library(
     total=lambda x, axes, dtype: x.sum(axes, _held(dtype), keepdims=True),
     converted=lambda x, dtype: x.astype(_held(dtype)),
-    stack=jnp.stack,
+    interleaved=lambda *args: jax.lax.collapse(jnp.stack(args[:-1], args[-1] + 1), args[-1], args[-1] + 2),
     broadcast=jnp.broadcast_to,
     zeros_like=jnp.zeros_like,
     conjugates=False,
@@ -123,9 +123,9 @@ class _Operation:
         wanted = self._leaves(
             [x.perturbed and jnp.issubdtype(x.value.dtype, jnp.inexact) for x in primals], [False] * len(leaves)
         )
-        gradients = self.bundle.gradients(self.bundle.outlines(leaves, _outline), wanted, saves=True)
+        gradients = self.bundle.gradients(self.bundle.outlines(leaves, _outline), wanted, LIBRARY, saves=True)
         results, saved = gradients.forward(leaves)
-        kept = gradients.kept(leaves)
+        kept = [leaves[at] for at in gradients.kept]
         static = _Static(gradients, [None if isinstance(x, jax.Array) else x for x in kept])
         return results, (static, [x if isinstance(x, jax.Array) else None for x in kept], saved)
 
@@ -134,7 +134,7 @@ class _Operation:
         kept = [scalar if x is None else x for x, scalar in zip(arrays, static.scalars, strict=True)]
         zeros = (jnp.zeros(x.shape, x.dtype) for x in self._results)
         seeds = [zero if isinstance(x, SymbolicZero) else x for x, zero in zip(seeds, zeros, strict=True)]
-        found = static.gradients.backward(kept, saved, seeds, LIBRARY)
+        found = static.gradients.backward(kept, saved, seeds)
         return tuple(x for x, scalar in zip(found, self.scalars, strict=True) if scalar is None)
 
 

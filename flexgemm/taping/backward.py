@@ -9,10 +9,11 @@ import numpy as np
 from ..lang import dtypes
 from ..lang.dtypes import FLOATS, DType, bf16, f64, i64
 from ..planning.ragged import RaggedRows
-from .calls import Call, Calling, Hole
+from .calls import Call, Hole
 from .derivatives import NoGradient, gradients, is_inexact
 from .frozen import Frozen
-from .pullback import Library, Pullback, narrowed, worth_saving
+from .program import Program
+from .pullback import Pullback, narrowed, worth_saving
 from .recorder import Recorded
 from .recording import Recording
 from .tape import Step, Tape, downstream
@@ -30,7 +31,7 @@ class Wanted(NamedTuple):
 @attrs.frozen(eq=False)
 class Backward:
     pullback: Pullback
-    items: dict[int, Any]  # by step: those of the function's holes and layouts that it reads
+    items: dict[int, Any]  # by step: the function's holes and layouts
     holes: dict[int, int]  # by step: the holes whose gradients it gives
     seeds: dict[int, int]  # by step: the results whose gradients it takes
     saved: dict[int, DType]  # by step
@@ -65,20 +66,19 @@ class Backward:
         is_narrow = {wanted.product, *(x.dtype for x in frozen.results if x.dtype in FLOATS)} == {bf16}
         return cls(
             pullback,
-            {step: x for step, x in items.items() if step in pullback.reads},
+            items,
             holes,
             seeds,
             {step: bf16 if is_narrow and _is_slope(recorder[step]) else recorder[step].dtype for step in saved},
             recorder.tape([*recording.results, *saved]),
         )
 
-    def run(
-        self, values: dict[int, Any], seeds: Sequence[Any], product: Call, leaves: dict[int, Any], library: Library
-    ) -> Calling:
+    def add_to(
+        self, program: Program, values: dict[int, Any], seeds: Sequence[Hole], product: Call
+    ) -> tuple[dict[int, Hole], dict[int, Hole]]:
         """The gradients of its first inputs and of its holes. `values` are those inputs, or what was saved."""
-        given = Call(None, None, tuple(self.items.values()), {}).filled(leaves).operands
-        values |= dict(zip(self.items, given, strict=True)) | {step: seeds[at] for step, at in self.seeds.items()}
-        found = yield from self.pullback.run(values, product, library)
+        values |= self.items | {step: seeds[at] for step, at in self.seeds.items()}
+        found = self.pullback.add_to(program, values, product)
         holes = {hole: found.pop(step) for step, hole in self.holes.items() if step in found}
         return found, holes
 

@@ -8,7 +8,7 @@ from ..planning.forms import Form
 from ..planning.subscripts import Subscripts
 from .calls import Call, Hole
 from .frozen import Frozen
-from .pullback import Library
+from .program import Library
 from .recording import Recording
 
 

@@ -1,6 +1,6 @@
 """Calls as data. With a hole in place of each array and scalar, one stands for all calls like it."""
 
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -53,8 +53,24 @@ class Call(NamedTuple):
 
         return self.map(hole), leaves
 
-    def filled(self, leaves: Sequence[Any] | dict[int, Any]) -> "Call":
+    def filled(self, leaves: Sequence[Any]) -> "Call":
         return self.map(lambda x, role, name: leaves[x.number] if type(x) is Hole else x)
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether its holes are just a, b and the operands."""
+        flat = self.a, self.b, *self.operands
+        return all(type(x) is Hole for x in flat) and not Call(None, None, (), self.fields).holes
+
+    def filler(self) -> Callable[[Sequence[Any]], "Call"]:
+        """`filled`, made ready for many calls."""
+        if self.a is _NOTHING and all(type(x) is Hole for x in self.operands):
+            numbers = [x.number for x in self.operands]
+            return lambda leaves: Call(self.a, self.b, tuple(map(leaves.__getitem__, numbers)), self.fields)
+        if not self.is_flat:
+            return self.filled
+        a, b, *numbers = (x.number for x in (self.a, self.b, *self.operands))
+        return lambda leaves: Call(leaves[a], leaves[b], tuple(map(leaves.__getitem__, numbers)), self.fields)
 
     @property
     def holes(self) -> dict[int, str]:
@@ -74,16 +90,9 @@ class Call(NamedTuple):
         return self._replace(fields=self.fields | fields)
 
 
-Calling = Generator[Call, Any, Any]  # code that yields the calls that it wants made, and is sent their results
-
-
-def holes_in(*trees: Any) -> set[int]:
-    """Those that are themselves holes, and those in the fields of components."""
-    arguments = tuple(x for x in trees if type(x) is Hole or isinstance(x, Component))
-    return set(Call(None, None, arguments, {}).holes)
-
-
 def arrays_in(result: Any) -> list[Any]:
+    if type(result) is not tuple and not isinstance(result, Component):
+        return [result]
     arrays: list[Any] = []
     map_arguments(lambda x, role, name: arrays.append(x), result, Role.ARRAY, "")
     return arrays
@@ -91,10 +100,12 @@ def arrays_in(result: Any) -> list[Any]:
 
 def made(calls: Sequence[Call], outs: Sequence[Any] | None = None, batching: str | None = None) -> list[Any]:
     """Their results. Plain products with the same fields are made as one group."""
+    if len(calls) == 1:
+        return [call(*calls[0], outs and outs[0], None)]
     results: list[Any] = list(outs or [None] * len(calls))
     alike: dict[Any, list[int]] = {}
     for at, each in enumerate(calls):
-        alike.setdefault(_kind(each) if len(calls) > 1 else None, []).append(at)
+        alike.setdefault(_kind(each), []).append(at)
     for places in alike.values():
         if len(places) == 1:
             results[places[0]] = call(*calls[places[0]], results[places[0]], None)
@@ -117,18 +128,3 @@ def _kind(each: Call) -> object:
         return x if isinstance(x, Tape | tuple | str) else id(x)
 
     return len(each.operands), *((name, key(x)) for name, x in each.fields.items())
-
-
-def in_step(programs: Sequence[Calling]) -> list[Any]:
-    """Run them side by side, so that their calls can be made in groups, and give what each returns."""
-    returned: list[Any] = [None] * len(programs)
-    answers: dict[int, Any] = dict.fromkeys(range(len(programs)))
-    while answers:
-        wanted = {}
-        for at, answer in answers.items():
-            try:
-                wanted[at] = programs[at].send(answer)
-            except StopIteration as end:
-                returned[at] = end.value
-        answers = dict(zip(wanted, made(list(wanted.values())), strict=True))
-    return returned

@@ -14,10 +14,10 @@ from ..planning.contraction import Contraction
 from ..planning.ragged import RaggedDepth, RaggedRows
 from ..planning.subscripts import Subscripts
 from ..transforms.base import transformed_type
-from .calls import Call, Calling, Hole
+from .calls import Call, Hole
 from .derivatives import NoGradient
 from .frozen import FUNCTIONS, Frozen
-from .pullback import Library
+from .program import Program
 from .tape import Tape
 
 _CARRIED = ("operator", "precision", "workspace")  # the fields that backward products keep
@@ -47,46 +47,47 @@ class Factor:
         dtype, is_transposed = (outline.dtype, outline.is_transposed) if is_final else (product_type, False)
         return cls(frozen, side, product_type, dtype, is_transposed, made, key, is_spread)
 
-    def gradient(self, product: Call, of_acc: Any, library: Library) -> Calling:
-        side, form, name = self.side, self.frozen.spec.form, FUNCTIONS[1 - self.side]
+    def add_to(self, program: Program, product: Call, of_acc: Hole) -> Hole:
+        side, form, name, library = self.side, self.frozen.spec.form, FUNCTIONS[1 - self.side], program.library
         fields = {key: product.fields[key] for key in _CARRIED if key in product.fields} | {"out_dtype": self.dtype}
         other, transform = product.factors[1 - side], product.fields.get(name)
         if dtypes.is_complex(self.product_type):
-            of_acc = of_acc.conj() if library.conjugates else of_acc
+            of_acc = program.step(library.conjugate, of_acc) if library.conjugates else of_acc
             fields["epilogue"] = np.real if self.dtype in FLOATS else np.conjugate if library.conjugates else None
         if isinstance(form, RaggedRows | RaggedDepth):
-            other = other if transform is None else (yield self._other_transformed(product))
-            return (yield from self._ragged(product.fields["form"], other, of_acc, fields))
+            other = other if transform is None else program.call(self._other_transformed(product))
+            return self._ragged(program, product.fields["form"], other, of_acc, fields)
         are_matrices = len(self.frozen.shapes[0]) == len(self.frozen.shapes[1]) == 2 and not isinstance(other, Layout)
         if are_matrices and type(form) is not Contraction and transform is None:  # it can be one of a group
-            return (yield from self._product(*((other.mT, of_acc) if side else (of_acc, other.mT)), fields))
-        found = yield from self._contraction(other, of_acc, fields | {name: transform})
-        if self.is_spread:
-            spread = _Spread(self.frozen.terms[side])
-            found = yield Call.without_product(spread, (found, product.factors[side]), self.dtype)
-        return found
+            return self._product(program, other, of_acc, fields)
+        found = self._contraction(program, other, of_acc, fields | {name: transform})
+        spread = Call.without_product(_Spread(self.frozen.terms[side]), (found, product.factors[side]), self.dtype)
+        return program.call(spread) if self.is_spread else found
 
-    def _product(self, left: Any, right: Any, fields: dict[str, Any]) -> Calling:
-        if self.is_transposed:
-            return (yield Call(_flipped(right), _flipped(left), (), fields)).mT
-        return (yield Call(left, right, (), fields))
+    def _product(self, program: Program, other: Any, of_acc: Hole, fields: dict[str, Any]) -> Hole:
+        """`other.T @ of_acc` for b, and `of_acc @ other.T` for a."""
+        pair = (_flipped(program, of_acc), other) if self.is_transposed else (_flipped(program, other), of_acc)
+        left, right = pair if self.side else pair[::-1]
+        found = program.call(Call(left, right, (), fields))
+        return program.step(program.library.flipped, found) if self.is_transposed else found
 
-    def _contraction(self, other: Any, of_acc: Any, fields: dict[str, Any]) -> Calling:
+    def _contraction(self, program: Program, other: Any, of_acc: Hole, fields: dict[str, Any]) -> Hole:
         terms, made, flips = self.frozen.terms, self.made, self.is_transposed and len(self.made) > 1
         (left, first), (right, second) = [(of_acc, terms[2]), (other, terms[1 - self.side])][:: -1 if self.side else 1]
         form = Contraction(Subscripts((first, second), made[:-2] + made[:-3:-1] if flips else made))
-        found = yield Call(left, right, (), fields | {"form": form})
-        return (found.mT if flips else found)[self.key]
+        found = program.call(Call(left, right, (), fields | {"form": form}))
+        found = _flipped(program, found) if flips else found
+        return program.picked(found, *self.key) if None in self.key else found
 
-    def _ragged(self, form: Any, other: Any, of_acc: Any, fields: dict[str, Any]) -> Calling:
+    def _ragged(self, program: Program, form: Any, other: Any, of_acc: Hole, fields: dict[str, Any]) -> Hole:
         by_rows, by_depth = (fields | {"form": kind(form.sizes)} for kind in (RaggedRows, RaggedDepth))
         if isinstance(form, RaggedRows) and self.side:
-            return (yield from self._product(_flipped(other), of_acc, by_depth))
+            return self._product(program, other, of_acc, by_depth)
         if isinstance(form, RaggedRows):
-            return (yield Call(of_acc, _flipped(other), (), by_rows))
+            return program.call(Call(of_acc, _flipped(program, other), (), by_rows))
         if self.side:
-            return (yield Call(_flipped(other), of_acc, (), by_rows))
-        return (yield Call(other, of_acc.mT, (), by_rows)).mT
+            return program.call(Call(_flipped(program, other), of_acc, (), by_rows))
+        return program.step(program.library.flipped, program.call(Call(other, _flipped(program, of_acc), (), by_rows)))
 
     def _other_transformed(self, product: Call) -> Call:
         """A ragged product cannot take a transform through a transpose, so it is written out."""
@@ -106,8 +107,8 @@ def _own_outline(frozen: Frozen, side: int) -> Any:
     return frozen.outlines[x.number] if type(x) is Hole else frozen.results[0]
 
 
-def _flipped(x: Any) -> Any:
-    return Transposed(x) if isinstance(x, Layout) else x.mT
+def _flipped(program: Program, x: Any) -> Any:
+    return Transposed(x) if isinstance(x, Layout) else program.step(program.library.flipped, x)
 
 
 @attrs.frozen

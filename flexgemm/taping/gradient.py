@@ -1,19 +1,18 @@
 """The gradient of a call. Its backward pass is further calls, so it runs on any device, and has a gradient itself."""
 
-import collections
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
 
 from ..layouts import Compressed, Layout
 from .backward import Backward, Wanted
-from .calls import Call, Calling, Hole, holes_in
+from .calls import Call, Hole
 from .derivatives import NoGradient, is_inexact
 from .factor import Factor
 from .frozen import FUNCTIONS, Frozen, Outline
-from .pullback import Library
+from .program import Library, Program
 from .recording import Recording
 
 
@@ -21,13 +20,16 @@ from .recording import Recording
 class Gradient:
     frozen: Frozen
     wanted: frozenset[int]  # holes
-    product: Call  # the call, with no epilogue
-    backwards: dict[str, Backward]  # of each function
-    factors: list[Factor]  # those whose gradients are needed
-    kept: list[int]  # the holes that the backward pass reads
+    forward: Callable[[Sequence[Any]], Call]  # of the leaves. It returns the results, and then what is saved
+    saved_count: int
+    backward: Program  # its inputs are the leaves, what was saved, and the results' gradients
+    found: list[int | None]  # for each leaf, the value that is its gradient
+    kept: list[int]  # the leaves that must be kept for it
 
     @classmethod
-    def of(cls, call: Call, outlines: Sequence[Outline], wanted: frozenset[int], saves: bool) -> "Gradient":
+    def of(
+        cls, call: Call, outlines: Sequence[Outline], wanted: frozenset[int], library: Library, saves: bool
+    ) -> "Gradient":
         """Unless it `saves`, nothing is stored, and all that the backward pass uses has a gradient in its turn."""
         frozen, backwards = Frozen.of(call, outlines), {}
         fields = {key: x for key, x in frozen.call.fields.items() if key not in ("epilogue", "out_dtype", "schedule")}
@@ -44,46 +46,48 @@ class Gradient:
             backwards[name] = Backward.of(frozen, recording, own, is_epilogue=name == "epilogue")
 
         Frozen.of(frozen.call.having(epilogue=frozen.call.fields.get("epilogue") or _same), outlines, derive)
-        factors = [Factor.of(frozen, side, dtype) for side in sides]
-        kept = frozen.call.holes if backwards["epilogue"].saved else _read(product, backwards, factors)  # see `unsaved`
-        return cls(frozen, wanted, product, backwards, factors, sorted(kept))
-
-    @property
-    def saved_count(self) -> int:
-        return len(self.backwards["epilogue"].saved)
-
-    @functools.cached_property
-    def forward(self) -> Call:
-        """It returns the results, and then what is saved."""
-        epilogue = self.backwards["epilogue"]
-        stored = (*(x.dtype for x in self.frozen.results), *epilogue.saved.values())
-        return (
-            self.frozen.call.having(epilogue=epilogue.saving, out_dtype=stored) if epilogue.saved else self.frozen.call
-        )
+        saved, leaves = backwards["epilogue"].saved, range(len(outlines))
+        stored = (*(x.dtype for x in frozen.results), *saved.values())
+        forward = frozen.call.having(epilogue=backwards["epilogue"].saving, out_dtype=stored) if saved else frozen.call
+        program = Program(library, len(leaves) + len(stored))
+        found = _backward(program, product, backwards, [Factor.of(frozen, side, dtype) for side in sides], len(leaves))
+        kept = [at for at in leaves if saved or at in program.reads]  # `unsaved` may need any
+        numbers = [found[at].number if at in found else None for at in leaves]
+        return cls(frozen, wanted, forward.filler(), len(saved), program, numbers, kept)
 
     @functools.cached_property
     def unsaved(self) -> "Gradient":
         """It takes the same `kept` leaves, and nothing else."""
         if not self.saved_count:
             return self
-        return attrs.evolve(Gradient.of(self.frozen.call, self.frozen.outlines, self.wanted, False), kept=self.kept)
+        other = Gradient.of(self.frozen.call, self.frozen.outlines, self.wanted, self.backward.library, saves=False)
+        return attrs.evolve(other, kept=self.kept)
 
-    def backward(self, kept: Sequence[Any], saved: Sequence[Any], seeds: Sequence[Any], library: Library) -> Calling:
-        """The gradients, by hole, from the `kept` leaves, what `forward` saved, and the results' gradients."""
-        leaves = collections.defaultdict(lambda: None, zip(self.kept, kept, strict=True))
-        product, epilogue = self.product.filled(leaves), self.backwards["epilogue"]
-        values = dict(zip(epilogue.saved, saved, strict=True))
-        of_acc, found = yield from epilogue.run(values, seeds, product, leaves, library)
-        for factor in self.factors if of_acc else ():
-            gradient, name = (yield from factor.gradient(product, of_acc[0], library)), FUNCTIONS[factor.side]
-            if (transform := product.fields.get(name)) is not None:
-                parts, of_parts = (_blocks(x, transform) for x in (product.factors[factor.side], gradient))
-                run = self.backwards[name].run(dict(enumerate(parts)), of_parts, product, leaves, library)
-                firsts, holes = yield from run
-                gradient, found = _unblocked(firsts, parts, transform, library) if firsts else None, found | holes
-            if gradient is not None:
-                found[self.product.factors[factor.side].number] = gradient
-        return found
+
+def _backward(
+    program: Program, product: Call, backwards: dict[str, Backward], factors: Sequence[Factor], leaves: int
+) -> dict[int, Hole]:
+    """Through the epilogue, the product, and the transforms. It gives the holes' gradients."""
+    epilogue, given = backwards["epilogue"], list(map(Hole, range(leaves, program.count)))
+    saved, seeds = dict(zip(epilogue.saved, given, strict=False)), given[len(epilogue.saved) :]
+    of_acc, found = epilogue.add_to(program, saved, seeds, product)
+    for factor in factors if of_acc else ():
+        x, name, gradient = (
+            product.factors[factor.side],
+            FUNCTIONS[factor.side],
+            factor.add_to(program, product, of_acc[0]),
+        )
+        if (transform := product.fields.get(name)) is not None:
+            axis = transform.axis % len(factor.key)
+            parts, of_parts = (_blocks(program, y, transform.block, axis) for y in (x, gradient))
+            firsts, holes = backwards[name].add_to(program, dict(enumerate(parts)), of_parts, product)
+            found |= holes
+            if not firsts:
+                continue
+            each = [firsts.get(at) or program.step(program.library.zeros_like, y) for at, y in enumerate(parts)]
+            gradient = program.step(program.library.interleaved, *each, static=(axis,)) if transform.block else each[0]
+        found[x.number] = gradient
+    return found
 
 
 def _same(acc: Any) -> Any:
@@ -91,7 +95,7 @@ def _same(acc: Any) -> Any:
 
 
 def _holes_of(product: Call, side: int) -> set[int]:
-    return holes_in(product.factors[side], product.fields.get(FUNCTIONS[side]))
+    return {*Call(product.factors[side], None, (), {"transform": product.fields.get(FUNCTIONS[side])}).holes}
 
 
 def _check(call: Call, frozen: Frozen, wanted: frozenset[int], sides: Sequence[int]) -> None:
@@ -107,30 +111,10 @@ def _check(call: Call, frozen: Frozen, wanted: frozenset[int], sides: Sequence[i
         raise NoGradient(f"{type(operator).__name__} returns more than its sums, and so has no gradient")
 
 
-def _read(product: Call, backwards: dict[str, Backward], factors: Sequence[Factor]) -> set[int]:
-    read = holes_in(product.fields.get("form"), *(x for each in backwards.values() for x in each.items.values()))
-    if any(backward.pullback.uses_product for backward in backwards.values()):
-        read |= product.holes.keys()
-    for factor in factors:
-        read |= _holes_of(product, 1 - factor.side)
-        read |= _holes_of(product, factor.side) if FUNCTIONS[factor.side] in backwards or factor.is_spread else set()
-    return read
-
-
-def _blocks(x: Any, transform: Any) -> list[Any]:
+def _blocks(program: Program, x: Any, block: int | None, axis: int) -> list[Any]:
     """An array for each place in a transform's block."""
-    if transform.block is None:
+    if block is None:
         return [x]
     if isinstance(x, Layout):
         raise NoGradient("a transform of a layout's blocks has no gradient")
-    before = [slice(None)] * (transform.axis % x.ndim)
-    return [x[*before, at :: transform.block] for at in range(transform.block)]
-
-
-def _unblocked(found: dict[int, Any], parts: Sequence[Any], transform: Any, library: Library) -> Any:
-    if transform.block is None:
-        return found[0]
-    axis, shape = transform.axis % parts[0].ndim, [*parts[0].shape]
-    shape[axis] *= transform.block
-    each = [found[at] if at in found else library.zeros_like(part) for at, part in enumerate(parts)]
-    return library.stack(each, axis + 1).reshape(shape)
+    return [program.picked(x, *[slice(None)] * axis, slice(at, None, block)) for at in range(block)]

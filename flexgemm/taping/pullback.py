@@ -1,6 +1,6 @@
 """The backward pass of one function, cut into stages: calls, and the sums and views that a framework takes between."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -8,22 +8,12 @@ import numpy as np
 
 from ..lang.dtypes import DType
 from ..planning.ragged import RaggedDepth
-from .calls import Call, Calling
+from .calls import Call, Hole
+from .program import Program
 from .recorder import Recorded, Recorder
 from .tape import Part, Step, Tape, downstream, numpy_key, upstream
 
 _SUMS = ("total", "group_totals")
-
-
-class Library(NamedTuple):
-    """What a backward pass needs of a framework, beyond the indexing and arithmetic of its arrays."""
-
-    total: Callable[[Any, tuple[int, ...], DType], Any]  # along these axes, which are kept
-    converted: Callable[[Any, DType], Any]
-    stack: Callable[[list[Any], int], Any]
-    broadcast: Callable[[Any, tuple[int, ...]], Any]
-    zeros_like: Callable[[Any], Any]
-    conjugates: bool  # its gradients of complex numbers
 
 
 class Kernels(NamedTuple):
@@ -88,24 +78,15 @@ class Pullback:
                     known.add(number)
         return cls(tuple(stages), results)
 
-    @property
-    def reads(self) -> set[int]:
-        steps = (x.inputs if isinstance(x, Kernels) else x.step.args for x in self.stages)
-        return {*self.results.values()}.union(*steps)
-
-    @property
-    def uses_product(self) -> bool:
-        return any(isinstance(stage, Kernels) and stage.in_product for stage in self.stages)
-
-    def run(self, values: dict[int, Any], product: Call, library: Library) -> Calling:
+    def add_to(self, program: Program, values: dict[int, Any], product: Call) -> dict[int, Hole]:
         """Each input's gradient, from the `values` of the steps that were to be given."""
         for stage in self.stages:
             if isinstance(stage, Between):
-                values[stage.output] = yield from _between(stage, values[stage.step.args[0]], product, library)
+                values[stage.output] = _between(program, stage, values[stage.step.args[0]], product)
                 continue
             call = Call.without_product(stage.tape, [values[at] for at in stage.inputs], stage.dtypes)
             call = product.with_epilogue_of(call) if stage.in_product else call
-            values.update(zip(stage.outputs, (yield call), strict=True))
+            values.update(zip(stage.outputs, program.calls(call, len(stage.outputs)), strict=True))
         return {number: values[step] for number, step in self.results.items()}
 
 
@@ -122,19 +103,18 @@ def _kernels(recorder: Recorder, outputs: list[int], known: set[int], acc: int |
     return Kernels(recorder.tape(outputs, places), inputs, tuple(outputs), dtypes, in_product)
 
 
-def _between(stage: Between, x: Any, product: Call, library: Library) -> Calling:
-    op, _, (detail,) = stage.step
+def _between(program: Program, stage: Between, x: Hole, product: Call) -> Hole:
+    (op, _, (detail,)), library = stage.step, program.library
     if op == "group_totals":
-        fields = {
-            "form": RaggedDepth(product.fields["form"].sizes),
-            "transform_a": np.ones_like,
-            "out_dtype": stage.dtype,
-        }
-        totals = yield Call(x[:, :1].T, x, (), fields)
-        return totals[:, 0] if detail == 2 else totals[:, 0, 0]
+        fields = {"form": RaggedDepth(product.fields["form"].sizes), "transform_a": np.ones_like}
+        ones = program.step(library.flipped, program.picked(x, slice(None), slice(1)))
+        totals = program.call(Call(ones, x, (), fields | {"out_dtype": stage.dtype}))
+        return program.picked(totals, slice(None), *[0] * (3 - detail))
     if op == "total":
-        return library.total(x, detail, stage.dtype)
-    return library.converted(x, stage.dtype) if op == "converted" else x[numpy_key(detail)]
+        return program.step(library.total, x, static=(detail, stage.dtype))
+    if op == "converted":
+        return program.step(library.converted, x, static=(stage.dtype,))
+    return program.picked(x, *numpy_key(detail))
 
 
 def narrowed(x: Recorded, dtype: DType) -> Recorded:

@@ -1,42 +1,48 @@
 """A bundle's gradients as a node of PyTorch's graph."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from ..bundle import Gradients
-from .tensors import LIBRARY
+from ..bundle import Gradients, assembled
 
 
-class Differentiable(torch.autograd.Function):  # type: ignore[misc]
+class _Differentiable(torch.autograd.Function):  # type: ignore[misc]
     """It returns the results, and then what is saved."""
 
     generate_vmap_rule = True
 
     @staticmethod
     def forward(gradients: Gradients, *leaves: Any) -> tuple[Any, ...]:
-        return tuple(itertools.chain(*gradients.forward(leaves)))
+        results, saved = gradients.forward(leaves)
+        return *results, *saved
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-        gradients, *leaves = inputs
-        saved = output[sum(len(x.results) for x in gradients.frozen) :]
-        ctx.mark_non_differentiable(*saved)
+        count = inputs[0].result_count
+        ctx.mark_non_differentiable(*output[count:])
         ctx.set_materialize_grads(False)
-        save(ctx, gradients, leaves, output[: len(output) - len(saved)], saved)
+        save(ctx, inputs[0], inputs[1:], output[:count], output[count:])
 
     @staticmethod
     def backward(ctx: Any, *seeds: Any) -> tuple[Any, ...]:
         return None, *backward(ctx, seeds)
 
 
+_apply = super(torch.autograd.Function, _Differentiable).apply  # the public one takes 20 us to inspect `forward`
+
+
+def with_gradients(gradients: Gradients, leaves: Sequence[Any]) -> list[Any]:
+    apply = _Differentiable.apply if torch._C._are_functorch_transforms_active() else _apply
+    return assembled(gradients.frozen, apply(gradients, *leaves))
+
+
 def save(ctx: Any, gradients: Gradients, leaves: Sequence[Any], results: Sequence[Any], saved: Sequence[Any]) -> None:
-    kept = gradients.kept(leaves)
+    kept = [leaves[at] for at in gradients.kept]
     ctx.gradients, ctx.scalars = gradients, [None if isinstance(x, torch.Tensor) else x for x in kept]
     ctx.results = [(x.shape, x.dtype, x.device) for x in results]
-    ctx.save_for_backward(*(x if isinstance(x, torch.Tensor) else None for x in kept), *saved)
+    ctx.save_for_backward(*[x if y is None else None for x, y in zip(kept, ctx.scalars, strict=True)], *saved)
 
 
 def backward(ctx: Any, seeds: Sequence[Any]) -> list[Any]:
@@ -48,4 +54,4 @@ def backward(ctx: Any, seeds: Sequence[Any]) -> list[Any]:
     ]
     gradients, saved = (gradients.unsaved, ()) if torch.is_grad_enabled() else (gradients, tensors[len(kept) :])
     with torch._C._DisableAutocast():
-        return list(gradients.backward(kept, saved, seeds, LIBRARY))
+        return list(gradients.backward(kept, saved, seeds))

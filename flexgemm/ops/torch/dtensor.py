@@ -27,6 +27,10 @@ def call(a: Any, b: Any, operands: tuple[Any, ...], fields: dict[str, Any], out:
     return run([(Call(a, b, operands, fields), out)], None, stream, _sharded)[0]
 
 
+def shortcut(*arguments: Any) -> None:
+    """A key says nothing of placements."""
+
+
 def call_group(group: Group, stream: Any) -> list[Any]:
     return run(list(members(group)), group, stream, _sharded)
 

@@ -79,7 +79,7 @@ def _setup_operator(ctx: Any, inputs: tuple[Any, ...], output: list[Any]) -> Non
     key, tensors, scalars = inputs
     ctx.registered = registered = _registered[key]
     leaves = registered.leaves(tensors, scalars)
-    gradients = registered.bundle.gradients(outlines(registered.bundle, leaves), wanted(leaves), saves=False)
+    gradients = registered.bundle.gradients(outlines(registered.bundle, leaves), wanted(leaves), LIBRARY, saves=False)
     save(ctx, gradients, leaves, output, ())
 
 

@@ -1,7 +1,7 @@
 """A call on tensors that need a gradient, autocast, or the dispatcher."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,10 @@ from ...interop.base import stream_handle
 from ...interop.torch import FRAMEWORK, autocast_type, is_opaque
 from ...taping.calls import Call, arrays_in
 from ...taping.labelling import Labelling
-from ..bundle import Bundle, assembled, members
-from .autograd import Differentiable
+from ..bundle import Bundle, members
+from .autograd import with_gradients
 from .operator import through_operator
-from .tensors import outlines, tie, wanted
+from .tensors import LIBRARY, outlines, tie, wanted
 
 
 def call(a: Any, b: Any, operands: tuple[Any, ...], fields: dict[str, Any], out: Any, stream: Any) -> Any:
@@ -24,6 +24,23 @@ def call(a: Any, b: Any, operands: tuple[Any, ...], fields: dict[str, Any], out:
 
 def call_group(group: Group, stream: Any) -> list[Any]:
     return run(list(members(group)), group, stream, _dispatched)
+
+
+def shortcut(a: Any, b: Any, operands: tuple[Any, ...], fields: dict[str, Any]) -> Callable[..., Any] | None:
+    """For later calls with this one's key, a function of the same arguments. It only records their gradients."""
+    bundle, leaves = Bundle.of([_cast(Call(a, b, operands, fields))])
+    is_plain = all(not is_opaque(x) if isinstance(x, torch.Tensor) else np.isscalar(x) for x in leaves)
+    if not is_plain or not torch.is_grad_enabled() or not any(wanted(leaves)):
+        return None
+    gradients = bundle.gradients(outlines(bundle, leaves), wanted(leaves), LIBRARY, saves=True)
+    is_flat = bundle.calls[0].is_flat
+
+    def recorded(*arguments: Any) -> Any:
+        call = _cast(Call(*arguments))
+        with torch._C._DisableAutocast():
+            return with_gradients(gradients, (*call.factors, *call.operands) if is_flat else Bundle.of([call])[1])[0]
+
+    return recorded
 
 
 def run(calls: Sequence[tuple[Call, Any]], group: Group | None, stream: Any, then: Any) -> list[Any]:
@@ -78,9 +95,8 @@ def _dispatched(bundle: Bundle, leaves: list[Any]) -> list[Any]:
     tensors = [x for x in leaves if isinstance(x, torch.Tensor)]
     is_watched = any(map(is_opaque, tensors))
     if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
-        gradients = bundle.gradients(outlines(bundle, leaves), wanted(leaves), saves=True)
+        gradients = bundle.gradients(outlines(bundle, leaves), wanted(leaves), LIBRARY, saves=True)
         for frozen, own in zip(gradients.frozen, bundle.each(leaves), strict=True) if is_watched else ():
             tie(Labelling.of(frozen), own)  # the operator will see only tapes, with these sizes as constants
-        arrays = Differentiable.apply(gradients, *leaves)
-        return assembled(gradients.frozen, arrays)
+        return with_gradients(gradients, leaves)
     return through_operator(bundle, leaves) if is_watched else bundle.made(leaves)

@@ -9,13 +9,13 @@ from ...interop.torch import torch_type
 from ...planning.spec import named_dtype
 from ...taping.frozen import Frozen, Outline
 from ...taping.labelling import Labelling
-from ...taping.pullback import Library
+from ...taping.program import Library
 from ..bundle import Bundle
 
 LIBRARY = Library(
     total=lambda x, axes, dtype: x.sum(axes, keepdim=True, dtype=torch_type(dtype)),
     converted=lambda x, dtype: x.to(torch_type(dtype)),
-    stack=torch.stack,
+    interleaved=lambda *args: torch.stack(args[:-1], args[-1] + 1).flatten(args[-1], args[-1] + 1),
     broadcast=torch.broadcast_to,
     zeros_like=torch.zeros_like,
     conjugates=True,
