@@ -33,6 +33,7 @@ CASES = {
     "K": (having(transform_a=np.sin), PLAIN, [S1, S0], Partial()),
     "K, with a scale": (having(lambda acc, scale: acc * scale / 2), BIASED, [S1, S0, R], Partial()),
     "K, with a bias": (having(np.add), BIASED, [S1, S0, R], R),
+    "K, with a rounding": (having(lambda acc: acc.astype(np.float16) * np.float64(2)), PLAIN, [S1, S0], R),
     "K, with an activation": (having(np.tanh), PLAIN, [S1, S0], R),
     "K, with a transform that sums along it": (
         having(transform_a=lambda x: x - x.mean(1)[:, None]),

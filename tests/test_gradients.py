@@ -203,6 +203,36 @@ def test_an_activation_that_overflows_has_a_finite_gradient():
     assert a.grad.ravel().tolist() == [0, 1]
 
 
+def test_zeros_end_infinite_slopes():
+    a, b = torch.tensor([[0.0], [1]], device=DEVICE, requires_grad=True), torch.ones(1, 2, device=DEVICE)
+    used, _ = fg.matmul(a, b, epilogue=lambda acc: (acc * 2, np.log(acc)))
+    assert torch.autograd.grad(used.sum(), a)[0].ravel().tolist() == [4, 4]
+    masked = fg.matmul(a, b, a.detach() > 0, epilogue=lambda x, on: np.logaddexp.reduce(np.where(on, x, -np.inf), 1))
+    assert torch.autograd.grad(masked.sum(), a)[0].ravel().tolist() == pytest.approx([0, 1])
+
+
+def test_a_second_derivative_at_a_gradient_of_zero():
+    a, b, tangent = drawn((M, K), (K, N), (M, K))
+    functions = (lambda a: fg.matmul(a, b, epilogue=np.sin)), (lambda a: (a @ b).sin())
+    torch.testing.assert_close(*(torch.autograd.functional.jvp(f, a, tangent) for f in functions))
+
+
+@pytest.mark.parametrize("name", ["softmax", "max", "mish"])
+def test_one_row(name):
+    def function(a, b, bias):
+        return fg.matmul(
+            a, b, bias, epilogue=lambda acc, x: EPILOGUES[name][0](acc + x, *[x] * len(EPILOGUES[name][1]))
+        )
+
+    check_gradients(function, *(arrays := drawn((1, K), (K, N), (N,))))
+    assert torch.autograd.gradgradcheck(function, arrays, fast_mode=True)
+
+
+def test_booleans_stay_booleans():
+    a, (scale,) = torch.ones(2, 3, dtype=torch.bool, device=DEVICE), drawn((2,))
+    check_gradients(lambda scale: fg.matmul(a, a.T, scale, epilogue=lambda acc, x: np.sin(acc * x)), scale)
+
+
 def test_frozen_weights_may_be_any_layout():
     x, w = drawn((4, 32), (32, 16), dtype=torch.float16)
     for layout in (fg.quantise(w.detach(), group=32), fg.layouts.Triangular(w.detach())):
@@ -216,6 +246,31 @@ def test_out_and_gemm():
     a, b = drawn((M, K), (K, N))
     with pytest.raises(ValueError, match=r"out has shape \(2, 5, 6\)"):
         fg.matmul(a, b, out=a.new_empty(2, M, N))
+
+
+def test_an_input_may_be_out():
+    def function(a, b, c):
+        return fg.gemm(c := c.clone(), b, c, beta=1.0, epilogue=np.tanh) + a.sum()
+
+    check_gradients(function, *drawn((2,), (N, N), (M, N)))
+
+
+def test_each_out_sets_its_own_type():
+    a = torch.full((2, 2), 300, dtype=torch.float16, device=DEVICE, requires_grad=True)
+    out = torch.empty(2, 2, device=DEVICE), torch.empty(2, dtype=torch.int64, device=DEVICE)
+    assert (fg.matmul(a, a, out=out, epilogue=lambda acc: (acc, acc.argmax(1)))[0] == 180000).all()
+
+
+def test_a_numpy_operand_is_taken_as_it_was():
+    a, scale = torch.ones(2, 2, requires_grad=True), np.ones(2, ">f4")[::-1]
+    result = fg.matmul(a, torch.eye(2), scale, epilogue=np.multiply)
+    scale[:] = 7
+    assert (torch.autograd.grad(result.sum(), a)[0] == 1).all()
+
+
+def test_vmap_of_a_column_that_is_stretched():
+    a, b, c = (x.detach() for x in drawn((3, 2, K), (K, 1), (4,)))
+    torch.testing.assert_close(torch.vmap(lambda a: fg.matmul(a, b, c, epilogue=np.add))(a), a @ b + c)
 
 
 def test_the_function_is_differentiated_as_it_was_when_called():
@@ -255,6 +310,10 @@ class Looked(fg.Epilogue):
         (lambda a, b: fg.matmul(a, b, operator=fg.operators.MinPlus()), "MinPlus has no gradient"),
         (lambda a, b: fg.matmul(a, b, epilogue=lambda acc: acc.prod(1)), "prod has no gradient"),
         (lambda a, b: fg.matmul(a, fg.layouts.Triangular(b)), r"b\.matrix is inside a layout"),
+        (
+            lambda a, b: fg.matmul(a, fg.layouts.Triangular(b.detach()), transform_b=transforms.Scale(b[0])),
+            "Triangular's elements has no gradient",
+        ),
         (lambda a, b: fg.matmul(a, b, epilogue=Looked(b[0])), "indexed by traced integers has no gradient"),
         (lambda a, b: fg.matmul(a, b, epilogue=lambda acc: abs(acc * 1j)), "complex or dual numbers has no gradient"),
         (lambda a, b: fg.matmul(a.detach().to_sparse_csr(), b), "sparse matrix has no gradient"),

@@ -40,6 +40,10 @@ PAIRS = {
         lambda a, b, c: fg.matmul(a, b, c, epilogue=lambda acc, c: np.logaddexp.reduce(acc + c, axis=1)),
         lambda a, b, c: jax.nn.logsumexp(a @ b + c, 1),
     ),
+    "max": (
+        lambda a, b, c: fg.matmul(a, b, c, epilogue=lambda acc, c: (acc * c).max(1)),
+        lambda a, b, c: (a @ b * c).max(1),
+    ),
     "einsum": (lambda a, b, c: fg.einsum("ij,jk,k->ki", a, b, c), lambda a, b, c: jnp.einsum("ij,jk,k->ki", a, b, c)),
     "grouped": (
         lambda a, b, c: jnp.concatenate(fg.grouped_matmul([a, a[:2]], [b, -b], c, epilogue=np.add)),
@@ -84,6 +88,24 @@ def test_transformations_nest():
     assert_close(*map(nested, PAIRS["activation"]), 1e-3)
 
 
+@pytest.mark.parametrize("wrapped", [lambda f: f, jax.jit, jax.checkpoint], ids=["bare", "jit", "checkpoint"])
+def test_equal_calls_may_need_different_gradients(wrapped):
+    a, w = drawn((3, 3), (3, 3))
+
+    def slopes(layer):
+        return jax.grad(lambda w: (layer(a, w) + layer(layer(w, a), w)).sum())(w)
+
+    assert_close(slopes(wrapped(lambda x, y: fg.matmul(x, y, epilogue=np.tanh))), slopes(lambda x, y: jnp.tanh(x @ y)))
+
+
+def test_frozen_layouts_and_integers_may_be_beside_what_is_trained():
+    a, b, c = drawn((4, 4), (4, 4), (4,))
+    found = jax.grad(lambda a: fg.matmul(a, fg.layouts.Triangular(b)).sum())(a)
+    assert_close(found, jax.grad(lambda a: (a @ jnp.tril(b)).sum())(a))
+    a, b = a.astype("int8"), b.astype("int8")
+    assert_close(jax.grad(lambda c: fg.matmul(a, b, c, epilogue=np.multiply).sum())(c), (a @ b).sum(0) * 1.0)
+
+
 def test_a_batch_is_one_call():
     a, b = drawn((7, 5, 4), (4, 6))
     text = str(jax.make_jaxpr(jax.vmap(lambda a: fg.matmul(a, b, epilogue=np.tanh)))(a))
@@ -123,7 +145,6 @@ def test_a_new_scalar_gives_a_new_result():
         (lambda a, b: fg.matmul(a, a), ValueError, "inner sizes differ"),
         (lambda a, b: fg.gemm(a, b, a @ b), TypeError, "nothing is written in place"),
         (lambda a, b: fg.matmul(a, b, stream=0), TypeError, "XLA chooses the stream"),
-        (lambda a, b: fg.matmul(a, b, out_dtype="float64"), TypeError, "jax_enable_x64"),
         (
             jax.grad(lambda a, b: fg.matmul(a, b, operator=fg.operators.MinPlus()).sum()),
             ValueError,

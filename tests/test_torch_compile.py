@@ -1,5 +1,7 @@
 """Under torch.compile a call is one operator, in a graph with no breaks."""
 
+import collections
+import enum
 import functools
 
 import attrs
@@ -14,7 +16,7 @@ from flexgemm.taping.calls import Call
 
 from .torch_support import DEVICE, drawn, torch
 
-SLOPE = 0.1
+SLOPE, ROOT, Pair = 0.1, np.sqrt(2), collections.namedtuple("Pair", "first second")
 SPEC = fg.Gemm(epilogue=lambda acc, bias: scipy.special.expit(acc + bias), transform_a=np.abs)
 
 
@@ -126,6 +128,69 @@ def test_a_changed_global_is_noticed(call, monkeypatch):
     compiled = check(call, *(arrays := drawn((5, 3), (3, 6), (6,))))
     monkeypatch.setitem(globals(), "SLOPE", 0.7)
     check(call, *arrays, compiled=compiled)
+
+
+class Mode(enum.Enum):
+    PLAIN, DOUBLE = range(2)
+
+
+class Settings:
+    shift = 1.0
+
+    def __init__(self):
+        self.mode, self.on, self.extra = Mode.DOUBLE, True, 2.0
+
+    def __bool__(self):
+        return self.on
+
+    @property
+    def half(self):
+        return self.extra / 2
+
+    def scaled(self, acc):
+        return acc * self.extra
+
+
+class Activation(torch.nn.Module):
+    def __init__(self, settings):
+        super().__init__()
+        self.settings = settings
+
+    def forward(self, acc):
+        return acc * self.settings.extra * self.training
+
+
+CAPTURES = {
+    "an enum": lambda x: lambda acc: acc * (2 if x.mode is Mode.DOUBLE else 3),
+    "its truth": lambda x: lambda acc: acc * (2 if x else 3),
+    "its type": lambda x: lambda acc: acc * (x.extra if isinstance(x, Settings) else 0),
+    "getattr": lambda x: lambda acc: acc * getattr(x, "extra", 0),
+    "a property": lambda x: lambda acc: acc * x.half,
+    "a class": lambda x: lambda acc: acc + Settings.shift,
+    "a method": lambda x: x.scaled,
+    "a module": Activation,
+    "a NumPy scalar": lambda x: lambda acc: acc * ROOT,
+    "containers": lambda x: lambda acc, held=collections.OrderedDict(own=Pair(x, 1)): acc * held["own"].first.extra,  # noqa: B008
+}
+
+
+@pytest.mark.parametrize("name", CAPTURES)
+def test_what_is_captured_behaves_as_it_does_eagerly(name, monkeypatch):
+    a, b = (x.detach() for x in drawn((5, 3), (3, 6)))
+    epilogue = CAPTURES[name](settings := Settings())
+    compiled = check(function := lambda a, b: fg.matmul(a, b, epilogue=epilogue), a, b)
+    before = function(a, b)
+    settings.mode, settings.on, settings.extra = Mode.PLAIN, False, 5.0
+    monkeypatch.setattr(Settings, "shift", 4.0)
+    monkeypatch.setitem(globals(), "ROOT", np.sqrt(3))
+    check(function, a, b, compiled=compiled)
+    assert not torch.equal(function(a, b), before)
+
+
+def test_a_captured_tensor_is_refused():
+    a, b, bias = drawn((5, 3), (3, 6), (6,))
+    with pytest.raises(Exception, match="used a Tensor that it was not given"):
+        check(lambda a, b: fg.matmul(a, b, epilogue=lambda acc: acc + bias), a, b)
 
 
 def test_another_closure_is_noticed():

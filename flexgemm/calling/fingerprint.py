@@ -83,7 +83,7 @@ def fingerprint(value: Any, within: tuple[Any, ...] = ()) -> object:
     if isinstance(value, np.dtype):
         return kind, value
     if isinstance(value, enum.Enum):
-        methods = [x for x in vars(kind).values() if isinstance(x, types.FunctionType) and _is_users(x)]
+        methods = [x for x in vars(kind).values() if isinstance(x, types.FunctionType) and is_users(x)]
         return value, fingerprint((value.value, *methods), within)
     if isinstance(value, np.generic):
         return kind, value.tobytes()
@@ -136,7 +136,7 @@ def _function(function: types.FunctionType, within: tuple[Any, ...]) -> object:
     return code, *[fingerprint(value, within) for value in used]
 
 
-def _is_users(function: types.FunctionType) -> bool:
+def is_users(function: types.FunctionType) -> bool:
     """As against a method that attrs made."""
     return not function.__code__.co_filename.startswith("<attrs") and not from_library(
         function.__globals__.get("__name__")
@@ -151,7 +151,7 @@ def class_fingerprint(cls: type, within: tuple[Any, ...] = ()) -> object:
     for base in cls.__mro__:
         for name, member in () if from_library(base.__module__) else vars(base).items():
             member = member.fget if type(member) is property else getattr(member, "__func__", member)
-            written = isinstance(member, types.FunctionType) and _is_users(member)
+            written = isinstance(member, types.FunctionType) and is_users(member)
             if written or not (name.startswith("__") or type(member) is types.MemberDescriptorType):
                 members.append((name, member))
     return cls, *[(name, fingerprint(member, (*within, cls))) for name, member in members]

@@ -1,6 +1,8 @@
 """JAX: a custom gradient, round a custom `vmap`, round a callback that launches on XLA's own buffers and stream."""
 
+import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -20,7 +22,9 @@ from ..interop.mirror import Mirror, on_stream
 from ..lang import dtypes
 from ..lang.dtypes import NARROW_FLOATS
 from ..lang.tensor import row_major
+from ..planning.spec import Spec
 from ..taping.calls import Call, arrays_in
+from ..taping.derivatives import NoGradient, is_inexact
 from ..taping.frozen import Frozen, Outline
 from ..taping.program import Library
 from .bundle import Bundle, Gradients, assembled, members, vmapped
@@ -51,15 +55,17 @@ def _run(calls: Sequence[tuple[Call, Any]], group: Group | None, stream: Any) ->
         raise TypeError("with JAX's arrays nothing is written in place, so there is no out; an epilogue can add to acc")
     if stream is not None:
         raise TypeError("with JAX's arrays XLA chooses the stream")
-    bundle, leaves = Bundle.of([call for call, _ in calls], group)
+    bundle, leaves = Bundle.of([_narrowed(call) for call, _ in calls], group)
     leaves = [jnp.asarray(x) if isinstance(x, np.ndarray) and x.ndim else x for x in leaves]
     frozen = bundle.frozen(bundle.outlines(leaves, _outline))
     scalars = tuple(None if isinstance(x, jax.Array) else np.asarray(x).item() for x in leaves)
-    if (key := (*(x.identity for x in frozen), bundle.batching, repr(scalars))) not in _operations:
+    key = *(x.identity for x in frozen), bundle.batching, repr(scalars)
+    if (operation := _operations.get(key)) is None:
         if len(_operations) >= MAX_OPERATIONS:
             _operations.clear()
-        _operations[key] = _Operation(attrs.evolve(bundle, calls=[x.call for x in frozen]), frozen, scalars).compiled()
-    return assembled(frozen, _operations[key](*(x for x in leaves if isinstance(x, jax.Array))))
+        taped = attrs.evolve(bundle, calls=[x.call for x in frozen])
+        operation = _operations[key] = _Operation(taped, frozen, scalars).compiled()
+    return assembled(frozen, operation(*(x for x in leaves if isinstance(x, jax.Array))))
 
 
 def _outline(x: Any) -> Outline | None:
@@ -75,10 +81,6 @@ class _Operation:
     scalars: tuple[Any, ...]  # by leaf; None for an array
 
     def compiled(self) -> Callable[..., Any]:
-        for frozen in self.frozen:
-            for dtype in np.atleast_1d(np.array(frozen.spec.out_dtype, object)):
-                if dtype is not None and _held(dtype) != dtype:
-                    raise TypeError(f"out_dtype is {dtype}, which JAX has only with jax_enable_x64")
         launched = jax.custom_batching.custom_vmap(self._launched)
         launched.def_vmap(self._vmapped)
         differentiable = jax.custom_vjp(lambda *arrays: launched(*arrays))
@@ -93,6 +95,10 @@ class _Operation:
     @property
     def _results(self) -> list[Any]:
         return [jax.ShapeDtypeStruct(y.shape, _held(y.dtype)) for x in self.frozen for y in x.results]
+
+    @property
+    def _outlines(self) -> list[Outline]:
+        return [outline for x in self.frozen for outline in x.outlines]
 
     def _launched(self, *arrays: Any) -> list[Any]:
         """Narrow floats cross as integers, since a buffer cannot describe them all."""
@@ -118,31 +124,44 @@ class _Operation:
         found = vmapped(self.bundle, self.frozen, leaves, moves, size, LIBRARY) or jax.lax.map(item, jnp.arange(size))
         return found, [True] * len(found)
 
+    def _gradients(self, wanted: Sequence[bool]) -> Gradients:
+        return self.bundle.gradients(self._outlines, wanted, LIBRARY, saves=True)
+
+    @functools.cached_property
+    def _all_gradients(self) -> Gradients:
+        """JAX keeps one form of what is saved, whichever gradients are asked for. XLA drops those that are not."""
+        floats = [x is None and is_inexact(y.dtype) for x, y in zip(self.scalars, self._outlines, strict=True)]
+        with contextlib.suppress(NoGradient):
+            return self._gradients(floats)
+        for at in itertools.compress(range(len(floats)), floats):
+            try:
+                self._gradients([other == at for other in range(len(floats))])
+            except NoGradient:
+                floats[at] = False
+        return self._gradients(floats)
+
     def _forward(self, *primals: Any) -> tuple[list[Any], Any]:
-        leaves = self._leaves([x.value for x in primals])
-        wanted = self._leaves(
-            [x.perturbed and jnp.issubdtype(x.value.dtype, jnp.inexact) for x in primals], [False] * len(leaves)
-        )
-        gradients = self.bundle.gradients(self.bundle.outlines(leaves, _outline), wanted, LIBRARY, saves=True)
+        asked = [x.perturbed and jnp.issubdtype(x.value.dtype, jnp.inexact) for x in primals]
+        self._gradients(self._leaves(asked, [False] * len(self.scalars)))  # it raises for any that has none
+        leaves, gradients = self._leaves([x.value for x in primals]), self._all_gradients
         results, saved = gradients.forward(leaves)
-        kept = [leaves[at] for at in gradients.kept]
-        static = _Static(gradients, [None if isinstance(x, jax.Array) else x for x in kept])
-        return results, (static, [x if isinstance(x, jax.Array) else None for x in kept], saved)
+        return results, ([leaves[at] for at in gradients.kept if self.scalars[at] is None], saved)
 
     def _backward(self, residuals: Any, seeds: Sequence[Any]) -> tuple[Any, ...]:
-        static, arrays, saved = residuals
-        kept = [scalar if x is None else x for x, scalar in zip(arrays, static.scalars, strict=True)]
-        zeros = (jnp.zeros(x.shape, x.dtype) for x in self._results)
-        seeds = [zero if isinstance(x, SymbolicZero) else x for x, zero in zip(seeds, zeros, strict=True)]
-        found = static.gradients.backward(kept, saved, seeds)
+        arrays, gradients = iter(residuals[0]), self._all_gradients
+        kept = [next(arrays) if self.scalars[at] is None else self.scalars[at] for at in gradients.kept]
+        seeds = [
+            jnp.zeros(result.shape, result.dtype) if isinstance(x, SymbolicZero) else x
+            for x, result in zip(seeds, self._results, strict=True)
+        ]
+        found = gradients.backward(kept, residuals[1], seeds)
         return tuple(x for x, scalar in zip(found, self.scalars, strict=True) if scalar is None)
 
 
-@jax.tree_util.register_static
-@attrs.frozen(eq=False)
-class _Static:
-    gradients: Gradients
-    scalars: list[Any]
+def _narrowed(call: Call) -> Call:
+    """With the types that JAX will hold its results in."""
+    wanted = Spec(out_dtype=call.fields.get("out_dtype")).out_dtype
+    return call if wanted is None else call.having(out_dtype=jax.tree.map(_held, wanted))
 
 
 def _carrier(dtype: Any) -> Any:

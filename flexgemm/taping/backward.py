@@ -70,7 +70,7 @@ class Backward:
             holes,
             seeds,
             {step: bf16 if is_narrow and _is_slope(recorder[step]) else recorder[step].dtype for step in saved},
-            recorder.tape([*recording.results, *saved]),
+            recorder.tape([*recording.results, *saved], {0: 0}),  # with an out_dtype, booleans would come as counts
         )
 
     def add_to(

@@ -35,6 +35,8 @@ def _takes_a_batch(recording: Recording, *, is_transform: bool) -> bool:
     recorder = recording.recorder
     if recording.block or any(type(x) is not Hole for x in recording.items):
         return False
+    if any(recorder.symbols[at].size > recorder.symbols[0].size for at in recording.results):
+        return False
     if is_transform and recorder[recording.results[0]].ndim != recorder[0].ndim:
         return False
     return not any(op == "gathered" or (op == "reduced" and static[1] is None) for op, _, static in recorder.steps)

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ..lang.dtypes import FLOATS, NARROW_FLOATS, PARTS, f32
+from ..lang.dtypes import FLOATS, HALVES, NARROW_FLOATS, PARTS, f32, f64
 from ..lang.pairs.dual import SLOPES
 from ..lang.traced import call
 from .recorder import Recorded, Recorder
@@ -23,6 +23,7 @@ Terms = dict[int, Any]  # for each carrier, its slope: an int or a recorded valu
 _SLOPES: dict[str, tuple[Callable[..., Any] | None, ...]] = {
     **SLOPES,
     **dict.fromkeys(("astype", "converted", "conjugate", "stretched"), SLOPES["positive"]),
+    "times": SLOPES["multiply"],
     "like": (None, lambda like, x, y: 1),
     "where": (None, lambda c, x, y, z: c.converted(z.dtype), lambda c, x, y, z: 1 - c.converted(z.dtype)),
     "scalb": (lambda x, power, y: call("scalb", np.ones_like(x), power), None),
@@ -69,12 +70,18 @@ def _times(slope: Any, other: Any) -> Any:
         whole, rest = (slope, other) if isinstance(slope, int) else (other, slope)
         return rest if whole == 1 else whole * rest
     is_constant = other.graph.steps[other.number].op == "constant"
-    return slope * other if is_constant else np.where(slope == 0, 0, slope * other)
+    return slope * other if is_constant else slope.graph.add(Step("times", (), (False,)), [slope, other])
 
 
 def _whole(recorder: Recorder, terms: Terms) -> Recorded:
-    products = (recorder[at] if isinstance(x, int) and x == 1 else recorder[at] * x for at, x in terms.items())
-    return functools.reduce(np.add, products)
+    return functools.reduce(operator.add, (_carried(recorder[at], slope) for at, slope in terms.items()))
+
+
+def _carried(carrier: Recorded, slope: Any) -> Recorded:
+    """Here too a zero ends anything: a result that is not used has a gradient of zero, whatever its slope."""
+    if isinstance(slope, int):
+        return carrier if slope == 1 else carrier.apply("multiply", carrier, slope)
+    return carrier.graph.add(Step("times", (), (True,)), [carrier, slope])
 
 
 def _wide(x: Recorded) -> Recorded:
@@ -119,7 +126,7 @@ def _reduced(g: Any, y: Recorded, x: Recorded, name: str, axes: tuple[int, ...],
     if name == "prod":
         raise NoGradient("prod has no gradient; sum the logarithms")
     x, y = _wide(x), _wide(y)
-    return g * (np.exp(x - y) if name == "logaddexp.reduce" else np.where(y == 0, 0, x / y))
+    return _carried(g, np.exp(x - y) if name == "logaddexp.reduce" else np.where(y == 0, 0, x / y))
 
 
 def _picked(g: Recorded, y: Recorded, x: Recorded, key: Key) -> Recorded:
@@ -148,7 +155,7 @@ _LINEAR: dict[str, Callable[..., Recorded]] = {
 }
 
 
-def is_linear(recorder: Recorder, results: Iterable[int]) -> bool:
+def is_linear(recorder: Recorder, results: Sequence[int]) -> bool:
     """Whether the results for a sum of first inputs are the sums of those for each."""
     steps, linear = recorder.steps, {0}
     for number in sorted((varying := downstream(steps, [0])) - linear):
@@ -156,7 +163,7 @@ def is_linear(recorder: Recorder, results: Iterable[int]) -> bool:
         moved = [at for at in args if at in varying]
         fits = {
             **dict.fromkeys(("negative", "positive", "picked", "transposed", "stretched"), True),
-            **dict.fromkeys(("astype", "converted"), dtype in FLOATS),
+            **dict.fromkeys(("astype", "converted"), dtype in (f32, f64) or (dtype in HALVES and number in results)),
             **dict.fromkeys(("add", "subtract"), len(moved) == 2),
             "multiply": len(moved) == 1,
             "divide": args[-1] not in varying,

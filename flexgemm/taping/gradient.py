@@ -107,6 +107,8 @@ def _check(call: Call, frozen: Frozen, wanted: frozenset[int], sides: Sequence[i
         raise NoGradient(f"{type(operator).__name__} has no gradient")
     if sides and any(isinstance(x, Compressed) for x in call.factors):
         raise NoGradient("a product with a sparse matrix has no gradient")
+    for side in (side for side in sides if hasattr(call.factors[side], "stored")):
+        raise NoGradient(f"the transform of a {type(call.factors[side]).__name__}'s elements has no gradient")
     if wanted and operator.extras:
         raise NoGradient(f"{type(operator).__name__} returns more than its sums, and so has no gradient")
 

@@ -4,10 +4,11 @@ from typing import Any
 
 import attrs
 
+from ..lang.dtypes import FP8
 from ..planning.ragged import RaggedDepth, RaggedRows
 from .axes import Axes, Label, Labels
 from .calls import Hole
-from .derivatives import is_linear
+from .derivatives import is_inexact, is_linear
 from .frozen import FUNCTIONS, Frozen
 
 
@@ -59,7 +60,7 @@ class Labelling:
             holes.setdefault(number, axes.new(outline.shape or ()))
 
         epilogue = frozen.recordings.get("epilogue")
-        adds = spec.operator.is_product and all(x.dtype.kind not in "biu" for x in frozen.results)
+        adds = spec.operator.is_product and all(is_inexact(x.dtype) and x.dtype not in FP8 for x in frozen.results)
         adds = adds and (epilogue is None or is_linear(epilogue.recorder, epilogue.results))
         summed = {axes[x] for x in contracted - {*terms[2]}} if adds else set()
         kept = {axes[x] for x in firsts[2]}

@@ -39,6 +39,7 @@ class Pullback:
     def of(cls, recorder: Recorder, results: dict[int, int], given: Sequence[int], acc: int | None) -> "Pullback":
         """`given` are the steps whose values will be at hand. The product, `acc`, can be computed again."""
         steps, known, stages = recorder.steps, set(given), list[Kernels | Between]()
+        late = downstream(steps, [at for at, step in enumerate(steps) if step.op == "seed"])
         stored = {steps[at].args[0]: at for at in results.values() if steps[at].op == "converted"}
 
         def operand(number: int) -> int:
@@ -49,7 +50,8 @@ class Pullback:
         def is_barrier(number: int) -> bool:
             """Whether its argument must be in memory. The product's elements cannot move to other places."""
             op, args, _ = steps[number]
-            return op in _SUMS or (op == "placed" and acc in upstream(steps, args, known, by_value=True))
+            moves = op in ("placed", "picked", "transposed") and number in late
+            return op in _SUMS or (moves and acc in upstream(steps, args, known, by_value=True))
 
         def barriers(roots: Sequence[int]) -> list[int]:
             return [at for at in upstream(steps, roots, known) if at not in known and is_barrier(at)]

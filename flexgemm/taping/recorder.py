@@ -15,7 +15,7 @@ from ..lang.symbol import Symbol
 from ..lang.traced import Traced
 from .tape import OPERATIONS, WHOLE, Key, Part, Step, Tape, performed, upstream
 
-_ALIGNED = ("like", "paired", "gathered")  # beside the elementwise functions, these broadcast their arguments
+_ALIGNED = ("like", "times", "paired", "gathered")  # beside the elementwise functions, these broadcast their arguments
 _REDUCTIONS = {"amax": "max", "amin": "min", "add.reduce": "sum", "multiply.reduce": "prod"}
 _REDUCTIONS |= {"maximum.reduce": "max", "minimum.reduce": "min"}
 

@@ -90,6 +90,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "part": getattr,
     "paired": lambda x, y, dtype: x.graph.paired(dtype, x, y),
     "digit": lambda x, digit: x.graph.digit(x, digit),
+    "times": lambda x, y, either: np.where((x == 0) | (y == 0) if either else x == 0, 0, x * y),  # 0 * inf is 0
     "like": lambda like, x: x.broadcast_to(np.broadcast_shapes(like.extents, x.extents)),
     "stretched": lambda x, shape: x.broadcast_to(np.broadcast_shapes(shape, x.extents)),
     "coordinate": lambda like, axis: like.indices()[axis],

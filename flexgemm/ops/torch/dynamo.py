@@ -4,19 +4,23 @@ Dynamo cannot trace a NumPy function of our symbols. So each argument is copied 
 its functions refer to. Those values are read through Dynamo, which guards them, and compiles anew if one changes.
 """
 
+import enum
 import functools
+import inspect
+import operator
 import types
-from collections.abc import Iterator
 from typing import Any
 
 import attrs
+import numpy as np
 import torch
 from torch._dynamo import variables
 from torch._dynamo.comptime import comptime
-from torch._dynamo.source import DictGetItemSource, GlobalSource
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource, DictGetItemSource, GlobalSource
 from torch._dynamo.variables.base import AttributeMutationNew
 
-from ...calling.fingerprint import from_library, globals_read
+from ...calling.fingerprint import from_library, globals_read, is_users
 from ...lang.arguments import rebuilt
 from ...taping.calls import Hole
 
@@ -71,12 +75,17 @@ class _Copier:
     names: set[str] = attrs.Factory(set)  # that any function copied so far might read as an attribute
     tensors: list[Any] = attrs.Factory(list)
     _copies: dict[int, tuple[Any, Any]] = attrs.Factory(dict)
+    _depth: int = 0  # of the functions that have captured what is being copied
 
     def _built_in(self, function: Any, *args: Any) -> Any:
         values = [variables.ConstantVariable.create(x) if isinstance(x, str) else x for x in args]
         return variables.VariableTracker.build(self.tracer, function).call_function(self.tracer, values, {}).realize()
 
     def _attribute(self, x: Any, name: str) -> Any:
+        if isinstance(x, variables.UserDefinedClassVariable) and x.source:  # which PyTorch 2.11 would not guard
+            return self.copy(
+                variables.VariableTracker.build(self.tracer, getattr(x.value, name), AttrSource(x.source, name))
+            )
         return self.copy(self._built_in(getattr, x, name))
 
     def _items(self, x: Any) -> list[Any]:
@@ -85,10 +94,10 @@ class _Copier:
     def copy(self, x: Any) -> Any:
         x = x.realize()
         if isinstance(x, variables.NumpyNdarrayVariable):
-            raise TypeError("under torch.compile, arrays must be tensors, and scalars Python's or tensors")
+            return _numpy_scalar(x)
         if isinstance(x, variables.TensorVariable):
-            self.tensors.append(x)
-            return Hole(len(self.tensors) - 1)
+            self.tensors += [] if self._depth else [x]
+            return torch.empty(0) if self._depth else Hole(len(self.tensors) - 1)  # tracing refuses a captured one
         if isinstance(x, variables.SymNodeVariable):
             return x.evaluate_expr()
         if isinstance(x, variables.UserMethodVariable):
@@ -98,47 +107,67 @@ class _Copier:
         if isinstance(x, variables.FunctoolsPartialVariable):
             keywords = {name: self.copy(value) for name, value in x.keywords.items()}
             return functools.partial(self.copy(x.func), *map(self.copy, x.args), **keywords)
-        if isinstance(x, variables.ConstDictVariable) and x.python_type() is dict:
-            return {self.copy(key): self.copy(x.getitem_const(self.tracer, key)) for key in self._items(x)}
-        if isinstance(x, variables.TupleVariable | variables.ListVariable) and x.python_type() in (tuple, list):
-            return x.python_type()(map(self.copy, self._items(x)))
+        if issubclass(kind := x.python_type(), dict):
+            return {self.copy(key): self.copy(self._built_in(operator.getitem, x, key)) for key in self._items(x)}
+        if issubclass(kind, tuple | list):
+            return getattr(kind, "_make", kind)(list(map(self.copy, self._items(x))))
+        if kind is types.MethodType:
+            return types.MethodType(self._attribute(x, "__func__"), self._attribute(x, "__self__"))
         value = x.value if hasattr(x, "value") else x.as_python_constant()
-        if attrs.has(type(value)):
-            self._guard_methods(type(value))
-            if type(x.mutation_type) is not AttributeMutationNew:
-                return rebuilt(value, **{y.name: self._attribute(x, y.name) for y in attrs.fields(type(value))})
-            stored = self.tracer.output.side_effects.store_attr_mutations.get(x, {})
-            return _Made(
-                type(value), {y.alias: self.copy(stored[y.name]) for y in attrs.fields(type(value)) if y.name in stored}
-            )
-        module = value.__name__ if isinstance(value, types.ModuleType) else type(value).__module__
-        is_plain = hasattr(value, "__dict__") and not isinstance(value, type | torch.Stream)
-        return self._object(x, value) if is_plain and not from_library(module) else value
+        if id(value) in self._copies:
+            return self._copies[id(value)][1]
+        return self._record(x, value) if attrs.has(type(value)) else self._object(x, value)
+
+    def _record(self, x: Any, value: Any) -> Any:
+        self._guard_methods(type(value))
+        fields = attrs.fields(type(value))
+        if type(x.mutation_type) is not AttributeMutationNew:
+            return rebuilt(value, **{y.name: self._attribute(x, y.name) for y in fields})
+        stored = self.tracer.output.side_effects.store_attr_mutations.get(x, {})
+        return _Made(type(value), {y.alias: self.copy(stored[y.name]) for y in fields if y.name in stored})
 
     def _object(self, x: Any, value: Any) -> Any:
-        """Just the attributes that might be read, so that a module's weights are not kept."""
-        if id(value) not in self._copies:
-            copy = self._copies.setdefault(id(value), (value, _Namespace()))[1]
-            is_function = callable(value) and not isinstance(value, torch.nn.Module)
-            for name in sorted(self.names | {"__call__"} if is_function else self.names):
-                if self._built_in(hasattr, x, name).as_python_constant():
-                    setattr(copy, name, self._attribute(x, name))
-        return self._copies[id(value)][1]
+        """An instance gets just the attributes that might be read, so that a module's weights are not kept.
+
+        Anything else stays itself, and those attributes are only guarded.
+        """
+        cls = value if isinstance(value, type) else type(value)
+        home = value.__name__ if cls is types.ModuleType else cls.__module__
+        is_theirs = from_library(home) or (home.startswith("torch") and not isinstance(value, torch.nn.Module))
+        if (is_theirs and cls is not types.SimpleNamespace) or issubclass(cls, enum.Enum):
+            return value
+        is_copied = cls is not value and cls.__new__ is object.__new__ and hasattr(value, "__dict__")
+        copy = self._copies.setdefault(id(value), (value, object.__new__(cls) if is_copied else value))[1]
+        if isinstance(copy, torch.nn.Module):
+            torch.nn.Module.__init__(copy)
+        self._guard_methods(cls)
+        self._depth += 1
+        for name in sorted(self.names):
+            is_method = hasattr(inspect.getattr_static(cls, name, None), "__get__")
+            if not is_method and self._built_in(hasattr, x, name).as_python_constant():
+                (vars(copy) if is_copied else {})[name] = self._attribute(x, name)
+        self._depth -= 1
+        return copy
 
     def _guard_methods(self, cls: type) -> None:
-        for base in (base for base in cls.__mro__ if not from_library(base.__module__)):
-            for member in vars(base).values():
-                if isinstance(member, types.FunctionType) and not member.__code__.co_filename.startswith("<attrs"):
-                    dict(self._globals(member.__code__, member.__globals__))
+        """Those that might be called, by name or by an operator."""
+        names = self.names | ({"forward"} if issubclass(cls, torch.nn.Module) else set())
+        for base in (base for base in cls.__mro__ if not from_library(base.__module__) and base is not torch.nn.Module):
+            for name, member in vars(base).items():
+                member = getattr(member, "fget", getattr(member, "__func__", member))
+                is_used = name in names or attrs.has(cls) or (name.startswith("__") and name != "__init__")
+                if is_used and isinstance(member, types.FunctionType) and is_users(member):
+                    self._globals(member.__code__, member.__globals__)
 
-    def _globals(self, code: types.CodeType, scope: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    def _globals(self, code: types.CodeType, scope: dict[str, Any]) -> dict[str, Any]:
         self.names.update(_names(code))
-        source = GlobalSource(self.tracer.output.install_global_by_id("___flexgemm_scope", scope))
+        source, found = GlobalSource(self.tracer.output.install_global_by_id("___flexgemm_scope", scope)), {}
+        self._depth += 1
         for name in (name for name in globals_read(code) if name in scope):
-            yield (
-                name,
-                self.copy(variables.VariableTracker.build(self.tracer, scope[name], DictGetItemSource(source, name))),
-            )
+            variable = variables.VariableTracker.build(self.tracer, scope[name], DictGetItemSource(source, name))
+            found[name] = self.copy(variable)
+        self._depth -= 1
+        return found
 
     def _function(self, x: Any) -> Any:
         is_nested, code, scope = isinstance(x, variables.NestedUserFunctionVariable), x.get_code(), x.get_globals()
@@ -157,16 +186,24 @@ class _Copier:
             held = self._items(self._built_in(getattr, own, "__closure__")) if cells else ()
             contents = (self._built_in(getattr, cell, "cell_contents") for cell in held)
             defaults = (self._attribute(own, name) for name in ("__defaults__", "__kwdefaults__"))
+        self._depth += 1
         copy.__defaults__, copy.__kwdefaults__ = defaults
         for cell, content in zip(cells, contents, strict=True):
             cell.cell_contents = self.copy(content)
+        self._depth -= 1
         return copy
 
 
-class _Namespace:
-    def __call__(self, *args: Any, **options: Any) -> Any:
-        return vars(self)["__call__"](*args, **options)
+def _numpy_scalar(x: Any) -> Any:
+    """Dynamo takes it for an input of the graph, whose value it does not guard."""
+    argument = x.as_proxy().node.meta.get("grapharg")
+    if argument is None or argument.example.ndim:
+        raise TypeError("under torch.compile, arrays must be tensors, and NumPy's scalars must be made outside")
+    install_guard(argument.source.base.make_guard(GuardBuilder.EQUALS_MATCH))
+    return np.asarray(argument.example.item(), str(argument.example.dtype).removeprefix("torch."))[()]
 
 
 def _names(code: types.CodeType) -> set[str]:
-    return {*code.co_names}.union(*(_names(inner) for inner in code.co_consts if isinstance(inner, types.CodeType)))
+    """Strings count too, for `getattr`."""
+    strings = (x for x in code.co_consts if isinstance(x, str) and x.isidentifier())
+    return {*code.co_names, *strings}.union(*(_names(x) for x in code.co_consts if isinstance(x, types.CodeType)))

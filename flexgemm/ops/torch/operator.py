@@ -30,29 +30,42 @@ class _Registered:
 
 
 _registered: dict[str, _Registered] = {}
-_keys: dict[Any, str] = {}
+_keys: dict[Any, str] = {}  # of those that last
+_serial = itertools.count()
 
 
 def through_operator(bundle: Bundle, leaves: Sequence[Any]) -> list[Any]:
     places = {x.device: name for x, name in zip(leaves, bundle.names, strict=True) if isinstance(x, torch.Tensor)}
     if len(places) > 1:
         raise ValueError(", but ".join(f"{name} is on the device {device}" for device, name in places.items()))
-    key, tensors, scalars = operator_arguments(bundle, leaves)
-    return assembled(_registered[key].frozen, products(key, tensors, scalars))
+    is_recorded = bool(torch._C._len_torch_dispatch_stack())  # a graph may then hold the key
+    key, tensors, scalars = operator_arguments(bundle, leaves, lasting=is_recorded)
+    try:
+        return assembled(_registered[key].frozen, products(key, tensors, scalars))
+    finally:
+        if not is_recorded:
+            del _registered[key]
 
 
-def operator_arguments(bundle: Bundle, leaves: Sequence[Any]) -> tuple[str, list[Any], list[Any]]:
-    """The key stands for the frozen calls, in this process.
-
-    It spells out the results, which are all that a compiled graph knows of them, since such graphs outlive a process.
-    """
+def operator_arguments(bundle: Bundle, leaves: Sequence[Any], *, lasting: bool = True) -> tuple[str, Any, Any]:
+    """The key stands for the frozen calls, in this process."""
     frozen, is_tensor = bundle.frozen(outlines(bundle, leaves)), [isinstance(x, torch.Tensor) for x in leaves]
-    if (identity := (*(x.identity for x in frozen), bundle.batching)) not in _keys:
-        results = " ".join(f"{dtypes.name(y.dtype)}{list(y.shape or ())}" for x in frozen for y in x.results)
-        key = _keys[identity] = f"{len(_keys)}: {results}"
+    identity = (*(x.identity for x in frozen), bundle.batching)
+    if not lasting or (key := _keys.get(identity)) is None:
+        key = f"{next(_serial)}: {' '.join(map(_described, frozen))}" if lasting else str(next(_serial))
         _registered[key] = _Registered(attrs.evolve(bundle, calls=[x.call for x in frozen]), frozen, is_tensor)
+        _keys.update({identity: key} if lasting else {})
     scalars = [x.item() if isinstance(x, np.generic | np.ndarray) else x for x in leaves if not torch.is_tensor(x)]
-    return _keys[identity], list(itertools.compress(leaves, is_tensor)), scalars
+    return key, list(itertools.compress(leaves, is_tensor)), scalars
+
+
+def _described(frozen: Frozen) -> str:
+    """The results' types, sizes, and where those come from. A cache of compiled graphs outlives a process."""
+    labelling = Labelling.of(frozen)
+    return " ".join(
+        f"{dtypes.name(x.dtype)}{x.shape}{list(map(labelling.source, labels))}"
+        for x, labels in zip(frozen.results, labelling.results, strict=True)
+    )
 
 
 @torch.library.custom_op(  # type: ignore[untyped-decorator]

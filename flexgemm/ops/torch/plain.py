@@ -10,6 +10,7 @@ import torch
 from ...calling.groups.group import Group
 from ...interop.base import stream_handle
 from ...interop.torch import FRAMEWORK, autocast_type, is_opaque
+from ...lang import dtypes
 from ...taping.calls import Call, arrays_in
 from ...taping.labelling import Labelling
 from ..bundle import Bundle, members
@@ -45,16 +46,27 @@ def shortcut(a: Any, b: Any, operands: tuple[Any, ...], fields: dict[str, Any]) 
 
 def run(calls: Sequence[tuple[Call, Any]], group: Group | None, stream: Any, then: Any) -> list[Any]:
     """`then(bundle, leaves)` makes the results. An `out` is copied to afterwards, which PyTorch can follow."""
-    bundle, leaves = Bundle.of([_cast(x) if out is None else _typed(x, out) for x, out in calls], group)
-    like = next((x for x in leaves if isinstance(x, torch.Tensor)), None)
-    leaves = [FRAMEWORK.from_numpy(x) if isinstance(x, np.ndarray) and x.ndim else x for x in leaves]
-    is_elsewhere = stream is not None and like is not None and like.is_cuda
-    with (
-        FRAMEWORK.stream_setter(like)(stream_handle(stream)) if is_elsewhere else contextlib.nullcontext(),
-        torch._C._DisableAutocast(),
-    ):
-        results = then(bundle, leaves) if like is not None else bundle.made(leaves)
-        return [x if out is None else _copied(x, out) for x, (_, out) in zip(results, calls, strict=True)]
+    with contextlib.nullcontext() if stream is None else _on_stream(stream, [x for x, _ in calls]):
+        bundle, leaves = Bundle.of([_cast(x) if out is None else _typed(x, out) for x, out in calls], group)
+        outs = [x for _, out in calls if out is not None for x in arrays_in(out)]
+        with torch._C._DisableAutocast():
+            results = then(bundle, [_own(x, outs) for x in leaves])
+            return [x if out is None else _copied(x, out) for x, (_, out) in zip(results, calls, strict=True)]
+
+
+def _on_stream(stream: Any, calls: Sequence[Call]) -> contextlib.AbstractContextManager[Any]:
+    tensors = [x for x in Bundle.of(calls)[1] if isinstance(x, torch.Tensor) and x.is_cuda]
+    if any(map(is_opaque, tensors)):
+        raise TypeError("stream cannot be given under torch.compile or torch.func, or for DTensors")
+    return FRAMEWORK.stream_setter(tensors[0])(stream_handle(stream)) if tensors else contextlib.nullcontext()
+
+
+def _own(x: Any, outs: Sequence[Any]) -> Any:
+    """A copy, if the backward pass might otherwise find it changed."""
+    if isinstance(x, np.ndarray) and x.ndim:
+        return FRAMEWORK.from_numpy(np.array(x, dtypes.supported(x.dtype, "an array"), order="C"))
+    is_overwritten = isinstance(x, torch.Tensor) and any(torch._C._is_alias_of(x, out) for out in outs)
+    return x.clone() if is_overwritten and torch.is_grad_enabled() else x
 
 
 def _cast(call: Call) -> Call:
@@ -72,9 +84,10 @@ def _typed(call: Call, out: Any) -> Call:
             f"with gradients or torch.compile, out must be a tensor, not {type(wrong[0]).__name__}; "
             "index_add and the like can place the result"
         )
-    if call.fields.get("out_dtype") is not None or not all(x.is_floating_point() or x.is_complex() for x in outs):
+    are_booleans = all(getattr(x, "dtype", None) is torch.bool for x in call.factors)  # they would be counted
+    if call.fields.get("out_dtype") is not None or are_booleans:
         return call
-    return call.having(out_dtype=tuple(x.dtype for x in outs))
+    return call.having(out_dtype=tuple(x.dtype if x.is_floating_point() or x.is_complex() else None for x in outs))
 
 
 def _copied(result: Any, out: Any) -> Any:
