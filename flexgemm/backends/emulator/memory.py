@@ -1,6 +1,6 @@
 """Global memory: the host's own, at its real addresses, but only where a live buffer is."""
 
-import threading
+import operator
 import weakref
 
 import numpy as np
@@ -18,13 +18,12 @@ class HostBuffer:
 
 class GlobalMemory:
     def __init__(self) -> None:
-        self._buffers: weakref.WeakSet[HostBuffer] = weakref.WeakSet()
-        self._lock = threading.Lock()
+        # Threads can copy this in one step. A lock that one of them held would stay held in a forked child.
+        self._buffers: set[weakref.ref[HostBuffer]] = set()
 
     def adopt(self, memory: np.ndarray) -> HostBuffer:
         buffer = HostBuffer(memory)
-        with self._lock:
-            self._buffers.add(buffer)
+        self._buffers.add(weakref.ref(buffer, self._buffers.discard))
         return buffer
 
     def allocate(self, size: int) -> HostBuffer:
@@ -34,9 +33,7 @@ class GlobalMemory:
 
     def span(self, start: int, stop: int, *, writing: bool = False) -> np.ndarray:
         """The bytes from address `start` to `stop`, which must lie in one buffer."""
-        with self._lock:
-            buffers = list(self._buffers)
-        for buffer in buffers:
+        for buffer in filter(None, map(operator.call, self._buffers.copy())):
             inside = buffer.pointer <= start and stop <= buffer.pointer + len(buffer.bytes)
             if inside and (buffer.bytes.flags.writeable or not writing):
                 return buffer.bytes[start - buffer.pointer : stop - buffer.pointer]
