@@ -120,7 +120,7 @@ class Gpu:
         context, get_context = int(self.context), cu.cuCtxGetCurrent
 
         def run(words: Sequence[Any], stream: int) -> None:
-            if int(get_context()[1]) == context:
+            if int(get_context()[1] or 0) == context:  # it is None if the driver refuses, as `with` then reports
                 for launcher in launchers:
                     launcher.launch(words, stream)
             else:
