@@ -159,6 +159,10 @@ class Gpu:
         return Timer(self, works)
 
 
+_gpus: dict[int, Gpu] = {}
+
+
 @functools.cache
 def gpu(ordinal: int) -> Gpu:
-    return Gpu(ordinal)
+    """Devices are told apart by identity, so threads that all miss the cache must still get the same one."""
+    return _gpus.setdefault(ordinal, Gpu(ordinal))
