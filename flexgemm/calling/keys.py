@@ -17,6 +17,7 @@ from ..planning.forms import Form
 from .fingerprint import class_fingerprint, fingerprint
 
 Reader = Callable[[Any, list[Any]], object]
+MAX_READERS = 512
 _double = struct.Struct("d").pack
 
 
@@ -85,8 +86,10 @@ class _Readers(dict[type, Reader]):
         if issubclass(cls, Component):
             return read_component  # not kept, so that a short-lived class can go
         framework = framework_of(cls)
-        self[cls] = framework.read if framework else _read_other
-        return self[cls]
+        reader = framework.read if framework else _read_other
+        if len(self) < MAX_READERS:
+            self[cls] = reader
+        return reader
 
 
 READERS = _Readers({float: _read_float, tuple: _read_tuple})
