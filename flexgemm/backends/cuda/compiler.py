@@ -52,14 +52,22 @@ def cache_folder() -> Path:
     return Path(os.environ.get("FLEXGEMM_CACHE_DIR") or f"{shared}/flexgemm")
 
 
-def made_cache_folder() -> None:
+def private_folder(name: str) -> Path:
+    """A part of the cache, which only this user can enter. The cache's own folder may be an existing, shared one."""
     cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+    (folder := cache_folder() / name).mkdir(mode=0o700, exist_ok=True)
+    status = folder.stat()
+    if os.name == "posix" and status.st_uid != os.geteuid():
+        raise PermissionError(f"{folder} belongs to another user; set FLEXGEMM_CACHE_DIR to a folder of your own")
+    if status.st_mode & 0o077:
+        with contextlib.suppress(OSError):  # the file system is read-only, or has no modes
+            folder.chmod(0o700)
+    return folder
 
 
-@functools.cache
+@functools.lru_cache(maxsize=16)
 def _store(folder: Path) -> FileStreamProgramCache:
-    made_cache_folder()
-    return FileStreamProgramCache(folder / "kernels", max_size_bytes=CACHE_BYTES)
+    return FileStreamProgramCache(folder, max_size_bytes=CACHE_BYTES)
 
 
 def cached_files() -> list[Path]:
@@ -70,14 +78,14 @@ def cached_files() -> list[Path]:
 def clear_cache() -> None:
     """Delete the kernels, and nothing else in the folder. Other processes may be using it."""
     if cached_files():
-        _store(cache_folder()).clear()
+        _store(private_folder("kernels")).clear()
 
 
 def cubin(source: str, arch: str) -> Binary:
     """Compile `source`, unless the disk cache has it. A damaged entry is rebuilt; a failing cache is ignored."""
     key = "\n".join(["cubin 2", nvrtc_version(), arch, *_PTXAS_OPTIONS, source])
     with contextlib.suppress(OSError, KeyError):
-        entry = _store(cache_folder())[key]  # a digest of the rest; the log; a zero; the cubin
+        entry = _store(private_folder("kernels"))[key]  # a digest of the rest; the log; a zero; the cubin
         if hashlib.sha256(entry[32:]).digest() == entry[:32]:
             log, _, code = entry[32:].partition(b"\0")
             return Binary(code, log.decode())
@@ -88,7 +96,7 @@ def cubin(source: str, arch: str) -> Binary:
     binary = Binary(bytes(program.compile("cubin", logs=logs).code), logs.getvalue().replace("\0", ""))
     payload = binary.log.encode() + b"\0" + binary.cubin
     with contextlib.suppress(OSError):
-        _store(cache_folder())[key] = hashlib.sha256(payload).digest() + payload
+        _store(private_folder("kernels"))[key] = hashlib.sha256(payload).digest() + payload
     return binary
 
 

@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import re
+import shutil
 import tempfile
 import warnings
 from collections.abc import Iterator, Mapping
@@ -15,7 +16,7 @@ from typing import Any
 import attrs
 
 from ...backends import Rates, Target
-from ...backends.cuda.compiler import cache_folder, made_cache_folder
+from ...backends.cuda.compiler import cache_folder, private_folder
 from ...kernels.boxes import vector_bytes
 from ...kernels.schedule import Schedule
 from ...lang import Padded, Swizzled
@@ -120,9 +121,14 @@ def write(path: Path, target: Target, findings: Findings) -> None:
     text = json.dumps({"format": FORMAT, "device": _identity(target), "rates": rates, "winners": winners})
     if not (path := path.resolve()).parent.is_dir():
         raise FileNotFoundError(f"there is no folder {path.parent}")
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        (draft := Path(folder, path.name)).write_text(text + "\n")
-        os.replace(draft, path)
+    if len(text) >= MAX_BYTES:
+        raise ValueError(f"{path} would have over {MAX_BYTES:,} bytes; move it away to store more")
+    try:
+        with tempfile.TemporaryDirectory(prefix=f"draft-{path.stem}.", dir=path.parent) as folder:
+            (draft := Path(folder, path.name)).write_text(text + "\n")
+            os.replace(draft, path)
+    except OSError as error:  # "No space left on device" must not seem to be about the GPU
+        raise OSError(error.errno, error.strerror, str(path)) from None
 
 
 def export(target: Target, path: Path) -> None:
@@ -155,15 +161,16 @@ def _stored(path: Path, target: Target, version: object) -> Findings:
 def locked(target: Target) -> Iterator[Path]:
     from filelock import FileLock  # it is slow to import
 
-    made_cache_folder()
-    (path := path_for(target)).parent.mkdir(exist_ok=True)
-    with FileLock(path.with_suffix(".lock")):
+    private_folder("tuning")
+    with FileLock((path := path_for(target)).with_suffix(".lock")):
         yield path
 
 
 def add(target: Target, findings: Findings) -> None:
     """To what other processes have stored. A file that cannot be read is first moved aside."""
     with locked(target) as path:
+        for left in path.parent.glob(f"draft-{path.stem}.*"):  # by a process that was killed
+            shutil.rmtree(left, ignore_errors=True)
         try:
             findings = read(path, target) | findings
         except FileNotFoundError:
