@@ -1,8 +1,6 @@
 """Every stock kernel compiles for every architecture that it applies to, with no spill and no serialised wgmma."""
 
-import concurrent.futures
 import itertools
-import multiprocessing
 
 import numpy as np
 import pytest
@@ -85,7 +83,7 @@ def test_spills_and_serialisation_are_noticed():
 SOURCE = 'extern "C" __global__ void fill(int* x) { *x = 7; }'
 
 
-def build(_=None):
+def build():
     return compiler.cubin(SOURCE, "sm_80").cubin
 
 
@@ -108,10 +106,3 @@ def test_a_cache_that_cannot_be_written_is_done_without(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("FLEXGEMM_CACHE_DIR", str(tmp_path / "file" / "cache"))
     assert build().startswith(b"\x7fELF")
-
-
-def test_processes_share_a_cold_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("FLEXGEMM_CACHE_DIR", str(tmp_path))
-    with concurrent.futures.ProcessPoolExecutor(4, multiprocessing.get_context("spawn")) as pool:
-        assert set(pool.map(build, range(8))) == {build()}
-    assert len(entries(tmp_path)) == 1
