@@ -265,7 +265,7 @@ def test_rows_of_operands_are_dealt_to_the_lanes_if_registers_are_short(tile, sw
     schedule = fg.Schedule(core="wgmma", tile=tile, warps=(8, 1), swap=swap, split=1)
     a, b = operands(rng, 264, 296, 64)
     plan = checked_product(a, b, *lines, epilogue=lambda acc, p, q, r, s: acc * q + p + r * s, schedule=schedule)
-    assert plan.source.count("shuffle_word(") > 3
+    assert plan.source.count("shuffle_word_ptx(") > 3
 
 
 def test_a_layer_takes_few_kernels_as_its_rows_change():

@@ -6,7 +6,8 @@ import numpy as np
 
 from ...lang import ir
 from ...lang.dtypes import DType, boolean, f32, f64
-from .expressions import TYPES
+from ...lang.isa.memory import shared_base
+from .expressions import TYPES, identifier
 
 _PLACEHOLDER = re.compile(r"\$(\w+)(?:\[(\d+)\])?")
 
@@ -25,25 +26,27 @@ def _constraint(dtype: DType) -> str:
 def definition(instruction: ir.Instruction, name: str, offsets: dict[str, np.ndarray]) -> str:
     """A vector port is passed as a pointer to its first element; `offsets` says where the others lie from there."""
     result = returned(instruction)
-    if instruction.name == "shared_base":
+    if instruction is shared_base.instruction:
         return f"DEVICE int {name}() {{ return __cvta_generic_to_shared(shared_memory); }}"
+    local = {key: f"{identifier(key)}_{at}" for at, key in enumerate(instruction.ports)}
     parameters: list[str] = []
     bound: dict[bool, list[str]] = {True: [], False: []}  # outputs, inputs
     slots: dict[str, list[str]] = {}
     predicates = ""
     for key, port in sorted(instruction.ports.items(), key=lambda item: not item[1].writes):
-        elements = [f"{key}[{offset}]" for offset in offsets[key]] if port.length else [key]
+        elements = [f"{local[key]}[{offset}]" for offset in offsets[key]] if port.length else [local[key]]
         first = len(bound[True]) + len(bound[False])
         slots[key] = [f"%{first + n}" for n in range(len(elements))]
         if port.dtype == boolean:
-            predicates += f".reg .pred {key}; setp.ne.b32 {key}, %{first}, 0; "
-            slots[key], elements = [key], [f"int({key})"]
+            predicates += f".reg .pred {local[key]}; setp.ne.b32 {local[key]}, %{first}, 0; "
+            slots[key], elements = [local[key]], [f"int({local[key]})"]
         mode = "" if not port.writes else "+" if port.reads else "="
         bound[port.writes] += [f'"{mode}{_constraint(port.dtype)}"({element})' for element in elements]
     for key, port in instruction.ports.items():
         if key != result:
             passing = "*" if port.length else "&" if port.writes else ""
-            parameters.append(f"{'const ' * (passing == '*' and not port.writes)}{TYPES[port.dtype]}{passing} {key}")
+            constant = "const " * (passing == "*" and not port.writes)
+            parameters.append(f"{constant}{TYPES[port.dtype]}{passing} {local[key]}")
 
     def fill(match: re.Match[str]) -> str:
         names = slots[match[1]]
@@ -59,5 +62,5 @@ def definition(instruction: ir.Instruction, name: str, offsets: dict[str, np.nda
     outputs, inputs = ", ".join(bound[True]), ", ".join(bound[False])
     statement = f'asm{" volatile" * (not instruction.pure)}("{ptx}" : {outputs} : {inputs}{clobbers});'
     returns = TYPES[instruction.ports[result].dtype] if result else "void"
-    lines = [f"{returns} {result};", statement, f"return {result};"] if result else [statement]
+    lines = [f"{returns} {local[result]};", statement, f"return {local[result]};"] if result else [statement]
     return f"DEVICE {returns} {name}({', '.join(parameters)}) {{\n" + "".join(f"  {line}\n" for line in lines) + "}"

@@ -1,6 +1,7 @@
 """The IR's types, constants and elementwise functions, as header-free CUDA C++."""
 
 import math
+import re
 
 import numpy as np
 
@@ -107,6 +108,11 @@ _RENAMED_FOR_INTEGERS = {
 }
 _FROM_BITS = {f32: "__int_as_float", f64: "__longlong_as_double"}
 _TO_BITS = {f32: "__float_as_int", f64: "__double_as_longlong"}
+
+
+def identifier(name: str) -> str:
+    """Letters, with digits and single underscores between them."""
+    return re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_0123456789") or "v"
 
 
 def literal(value: np.ndarray | np.generic) -> str:

@@ -11,7 +11,7 @@ import numpy as np
 from ...lang import ir
 from ...lang.dtypes import FLOATS, INTEGERS, i32
 from . import assembly
-from .expressions import COMPLEX, HELPERS, PRELUDE, TYPES, bare, expression, literal
+from .expressions import COMPLEX, HELPERS, PRELUDE, TYPES, bare, expression, identifier, literal
 
 MAX_CHAIN = 12
 Position = Sequence[str | int]  # for each axis, a loop counter's name or a number
@@ -25,11 +25,7 @@ def source(kernel: ir.Kernel) -> str:
 
 
 def entry(kernel: ir.Kernel) -> str:
-    return "flexgemm_" + _identifier(kernel.name)
-
-
-def _identifier(name: str) -> str:
-    return re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_0123456789") or "v"
+    return "flexgemm_" + identifier(kernel.name)
 
 
 def _steps(array: np.ndarray) -> tuple[int, ...] | None:
@@ -134,7 +130,7 @@ class _Printer:
 
     def unique(self, name: str | None) -> str:
         """Every name ends in a number, so that none is a word of C++ or CUDA."""
-        stem = _identifier(name or "v")
+        stem = identifier(name or "v")
         self.counts[stem] += 1
         return f"{stem}_{self.counts[stem] - 1}"
 
@@ -283,9 +279,9 @@ class _Printer:
                 offsets[key], operands[key] = spread[0], ir.Ref(register, index[..., 0])
         variant = (instruction, *(spread.tobytes() for spread in offsets.values()))
         if variant not in self.functions:
-            name = _identifier(instruction.name + "_x")[:-2] or "instruction"
+            name = identifier(instruction.name + "_ptx")  # so that it is no variable, nor a word of C++ or CUDA
             taken = any(name == other for other, _ in self.functions.values())
-            name = f"{name}_{len(self.functions)}" if taken else name
+            name = f"{name}{len(self.functions)}x" if taken else name
             self.functions[variant] = name, assembly.definition(instruction, name, offsets)
         name = self.functions[variant][0]
         result = operands.pop(assembly.returned(instruction) or "", None)
