@@ -34,6 +34,7 @@ class Graph:
         self.uses_sizes = False
         self._numbers: dict[Node, int] = {}
         self._made: dict[object, int] = {}
+        self._rewritten: dict[object, dict[int, int]] = {}
 
     def called(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """A user's function of symbols. If it has not looked at a shape, its formula holds for any sizes."""
@@ -131,10 +132,18 @@ class Graph:
             return Symbol(self, self.add(Node("read", dtype, real.args[:-1], len(self.arguments) - 1)), shape)
         return Symbol(self, self.add(Node("pair", dtype, numbers)), shape)
 
-    def rewrite(self, root: int, change: Callable[[Node], Node]) -> int:
-        """The node that `root` becomes when each node under it is changed."""
-        new: dict[int, int] = {}
-        for number in needed(self.nodes, [root]):
+    def rewrite(self, root: int, change: Callable[[Node], Node], key: object = None) -> int:
+        """The node that `root` becomes when each node under it is changed.
+
+        Changes with one `key` are the same, and meet each node once, so that a loop of views takes linear time.
+        """
+        new = {} if key is None else self._rewritten.setdefault(key, {})
+        unseen, waiting = set(), [root]
+        while waiting:
+            if (number := waiting.pop()) not in new and number not in unseen:
+                unseen.add(number)
+                waiting += self.nodes[number].args
+        for number in sorted(unseen):
             node = self.nodes[number]._replace(args=tuple(new[arg] for arg in self.nodes[number].args))
             new[number] = self.add(change(node))
         return new[root]

@@ -218,7 +218,7 @@ class Symbol(Traced):
                 else node
             )
 
-        node = self.graph.rewrite(self.node, substituted) if coordinates else self.node
+        node = self.graph.rewrite(self.node, substituted, tuple(coordinates.items())) if coordinates else self.node
         return Symbol(self.graph, node, shape, weak=self.weak, final=self.final)
 
     def _view(self, coordinates: dict[int, int], shape: Sequence[int]) -> "Symbol":

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..lang import Value, variable
 from ..lang.dtypes import FLOATS, DType, boolean, i32
+from ..lang.graph import Graph
 from .base import Core, Operator, Stage, Types
 
 
@@ -46,6 +47,8 @@ class Semiring(Operator):
         """As for the ordinary product, unless the functions make floats of integers."""
         types = Operator.types(self, a, b)
         one = np.ones(1, types.accumulator)
+        symbol = Graph().array("accumulator", types.accumulator, (1,), 0)
+        self.add(symbol.copy(), self.multiply(symbol.copy(), symbol.copy()))  # a graph refuses too many operations
         with np.errstate(all="ignore"):
             dtype = self.add(one, self.multiply(one, one)).dtype
         return Types(dtype, dtype, dtype) if dtype in FLOATS and one.dtype not in FLOATS else types
