@@ -15,7 +15,7 @@ from ..lang.formula import Formula
 from ..lang.isa import memory
 from ..lang.isa.threads import WARP
 from ..lang.monoids import Monoid, State, across, along, chained
-from .group import unravel
+from .group import counted, unravel
 
 AT_ONCE = 8  # terms that a thread loads before it folds them
 
@@ -48,7 +48,7 @@ class Folding:
         alone = count <= WARP or (results >= 8192 and count <= 1024 and across_terms)
         sharers = 1 if alone else WARP if count <= 4096 or results >= 256 else 1024
         abreast = WARP if sharers == WARP and across_terms and results >= 256 else 1
-        return cls(terms, monoid, place, tuple(kept), reduced, Size(results), Size(count), sharers, abreast, run)
+        return cls(terms, monoid, place, tuple(kept), reduced, counted(results), counted(count), sharers, abreast, run)
 
     @property
     def threads(self) -> int:
@@ -68,7 +68,7 @@ def fold(job: Folding, condition: Formula | None, hopper: bool) -> None:
     lang.configure(threads=job.threads)
     if hopper:
         lang.start_early()
-    thread, first = lang.thread_index(), lang.block_index() * (job.threads // job.sharers)
+    thread, first = lang.thread_index(), lang.block_index().astype(job.results.dtype) * (job.threads // job.sharers)
     result, rank = first + thread // job.sharers, thread % job.sharers
     with when(True if condition is None else condition(())[0]):
         if job.abreast > 1:  # each warp reads a row of terms, and then takes over one result

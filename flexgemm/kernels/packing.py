@@ -14,11 +14,12 @@ import numpy as np
 
 from .. import lang
 from ..lang import Size, Tensor, Value, arange, ceil_div, when
+from ..lang.dtypes import DType, i32
 from ..lang.formula import Formula
 from ..lang.isa.threads import WARP
 from ..lang.monoids import along
 from .boxes import vector_bytes
-from .group import unravel
+from .group import counted, unravel
 from .order import Reach
 
 THREADS = 256
@@ -41,6 +42,7 @@ class Packing:
     first: tuple[Any, ...]  # where a panel starts, in the batch and the rows; empty for the whole operand
     grid: tuple[Any, ...]  # of the vectors, or the threads' blocks
     blocks: Any
+    index: DType  # in which the grid is counted through
     reach: Reach | None  # what lies outside it is never loaded, and so is not written
 
     @classmethod
@@ -67,7 +69,7 @@ class Packing:
             grid = (*batch, ceil_div(rows, height * LANES[0]), ceil_div(depth, run * LANES[1]), *LANES)
         blocks = ceil_div(math.prod(grid), THREADS * _at_once(planes, height))
         sizes = tuple(map(Size, first)), (*map(Size, grid[: len(batch) + 2]),), Size(blocks)
-        return cls(formula, planes, inners[1], run, height, *sizes, reach)
+        return cls(formula, planes, inners[1], run, height, *sizes, counted(math.prod(grid)).dtype, reach)
 
     @classmethod
     def permuting(cls, formula: Formula, planes: Sequence[Tensor]) -> "Packing":
@@ -81,15 +83,12 @@ class Packing:
         ]
         return cls.of(formula.transposed(order), tuple(moved), (1 - transposes, 1))
 
-    @property
-    def items(self) -> int:
-        return math.prod((*self.grid, *LANES[: 2 * bool(self.rows)]))
-
     def copy(self, block: Value) -> None:
         span = THREADS * _at_once(self.planes, self.rows)
-        item = (block * span + lang.thread_index() + arange(0, span, THREADS))[:, None]
+        item = (block.astype(self.index) * span + lang.thread_index() + arange(0, span, THREADS))[:, None]
         if self.rows:
             *problem, row, k = unravel(item // WARP, self.grid)
+            item = item.astype(i32)  # only its lowest bits are left to use
             row = (row * LANES[0] + item % LANES[0]) * self.rows + arange(self.rows)
             k = (k * LANES[1] + item % WARP // LANES[0]) * self.run + arange(self.run)
             index, run = [*problem, row, k.T], (-2, self.rows)

@@ -11,10 +11,11 @@ import numpy as np
 
 from .. import lang
 from ..lang import Size, Tensor, arange, ceil_div, loop_while, variable, when
+from ..lang.dtypes import DType, i32
 from ..lang.formula import Formula
 from ..lang.monoids import along
 from .folding import run_length, store_run
-from .group import unravel
+from .group import counted, unravel
 
 THREADS = 128
 WAYS = 32  # runs that one launch merges into one
@@ -26,11 +27,11 @@ def unpacked(key: Any) -> tuple[Any, Any]:
     return key >> SOURCE_BITS, key & 2**SOURCE_BITS - 1
 
 
-def _item(hopper: bool) -> Any:
+def _item(hopper: bool, dtype: DType = i32) -> Any:
     lang.configure(threads=THREADS)
     if hopper:
         lang.start_early()
-    return lang.block_index() * THREADS + lang.thread_index()
+    return lang.block_index().astype(dtype) * THREADS + lang.thread_index()
 
 
 def merge(keys: Formula, merged: Tensor, length: Any, hopper: bool) -> None:
@@ -69,7 +70,7 @@ class Combining:
         run = min(run_length(place, shape) for place in places) if len(shape) > 1 else 1
         sizes = [len(keys), *shape[1:]]
         sizes[-1] //= run
-        return cls(keys, start, step, finish, places, tuple(map(Size, sizes)), Size(math.prod(sizes)), run)
+        return cls(keys, start, step, finish, places, tuple(map(Size, sizes)), counted(math.prod(sizes)), run)
 
     @property
     def formulas(self) -> tuple[Formula, ...]:
@@ -78,7 +79,7 @@ class Combining:
 
 def combine(job: Combining, hopper: bool) -> None:
     """The threads at a row's first key do all of that row's work."""
-    item, keys, run = _item(hopper), job.keys, (-1, job.run)
+    item, keys, run = _item(hopper, job.items.dtype), job.keys, (-1, job.run)
     with when(item < job.items):
         first, *others = unravel(item, job.grid)
         row = unpacked(keys[first])[0]

@@ -11,6 +11,7 @@ import numpy as np
 from ..backends import Target
 from ..kernels.folding import Folding, fold
 from ..kernels.gathering import Gathered
+from ..kernels.group import MAX_COUNT
 from ..kernels.merging import Merging
 from ..kernels.multistage import multistage
 from ..kernels.order import Banded, Clipped, Conditional, Panel, Rounds, Skipping
@@ -43,7 +44,6 @@ from .scheduling.budgets import merging_registers, register_limit, spare_registe
 from .scheduling.choosing import choose
 from .scheduling.store import Findings
 
-MAX_COUNT = 2**30  # of the tiles, vectors or terms that one kernel counts through
 RESIDENT = 2  # blocks on an SM, where the multistage loop is made persistent
 RESIDENT_WARPS = 64  # the same, if each is one warp
 _ROUTE_NAMES = {
@@ -108,7 +108,7 @@ class _Lowering:
             elif isinstance(step, Sort):
                 self.sort(step)
             elif isinstance(step, Combining):
-                self.launch(combine, ceil_div(step.items, THREADS), step.items, step, self.target.has_tma)
+                self.launch(combine, blocks := ceil_div(step.items, THREADS), blocks, step, self.target.has_tma)
             elif isinstance(step, RowSums):
                 self.launch(row_sums, step.blocks, step.blocks, step, self.target.has_tma)
             elif step.is_retry:  # that is rare: it is not held to the schedule, and takes no workspace for packing
@@ -129,11 +129,11 @@ class _Lowering:
         if (view := step.transposed_place) is not None:
             return self.pack([Packing.permuting(step.terms, [view])], condition)
         job = Folding.of(step.terms, step.monoid, step.place, step.shape, step.into)
-        self.launch(fold, job.blocks, max(job.results, job.count), job, condition, self.target.has_tma)
+        self.launch(fold, job.blocks, job.blocks, job, condition, self.target.has_tma)
 
     def pack(self, packings: Sequence[Packing], condition: Formula | None) -> None:
-        items, blocks = sum(job.items for job in packings), sum(job.blocks for job in packings)
-        self.launch(pack, blocks, items, tuple(packings), condition, self.target.has_tma)
+        blocks = sum(job.blocks for job in packings)
+        self.launch(pack, blocks, blocks, tuple(packings), condition, self.target.has_tma)
 
     def sort(self, step: Sort) -> None:
         keys, count, length = step.keys, len(step.into), 1
