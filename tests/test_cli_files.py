@@ -110,6 +110,32 @@ def test_a_big_endian_npz(kind):
     np.testing.assert_array_equal(scipy.sparse.load_npz("c.npz").toarray(), SYMMETRIC @ SYMMETRIC)
 
 
+@pytest.mark.parametrize("kind", ["bsr", "dia"])
+def test_an_npz_in_fortran_order(kind):
+    x = np.triu(np.arange(16.0).reshape(4, 4))
+    scipy.sparse.save_npz("a.npz", scipy.sparse.bsr_array(x, blocksize=(2, 2)).asformat(kind))
+    with np.load("a.npz") as saved:
+        np.savez("b.npz", **{name: np.array(y, order="F") for name, y in saved.items()})
+    assert flexgemm("matmul", "b.npz", "a.npz", "-o", "c.npz").exit_code == 0
+    np.testing.assert_array_equal(scipy.sparse.load_npz("c.npz").toarray(), x @ x)
+
+
+def test_a_pattern_from_windows_under_an_odd_name(folder):
+    text = "%%MatrixMarket matrix coordinate pattern symmetric\n% links\n3 3 3\n1 1\n3 1\n3 2\n"
+    (folder / (name := "[b]größe {0} $(x); 'a'.mtx")).write_text(text, "utf-8-sig", newline="\r\n")
+    np.save("b.npy", np.asfortranarray(SYMMETRIC, ">f8"))
+    assert flexgemm("matmul", name, "b.npy", "-o", f"{name}.npy").output.startswith(f"{name}.npy: float64")
+    np.testing.assert_array_equal(np.load(f"{name}.npy"), (SYMMETRIC != 0) @ SYMMETRIC)
+
+
+def test_an_npz_is_never_unpickled():
+    scipy.sparse.save_npz("a.npz", scipy.sparse.csr_array(SYMMETRIC))
+    with np.load("a.npz") as saved:
+        np.savez("b.npz", **dict(saved) | {"data": saved["data"].astype(object)})
+    result = flexgemm("matmul", "b.npz", "a.npz", "-o", "c.npz")
+    assert result.exit_code == 1 and "allow_pickle=False" in result.output
+
+
 def loaded(folder, text):
     (folder / "a.mtx").write_text(f"%%MatrixMarket matrix {text}")
     return files.load(folder / "a.mtx")
