@@ -27,7 +27,7 @@ from flexgemm.calling.groups import dispatch as groups
 from flexgemm.planning.scheduling import store
 from flexgemm.sparse import workshop
 
-from .entry_points import NumPy, calls, check, printed_by, scaled
+from .array_kinds import NumPy, calls, check, printed_by, scaled
 from .test_compile import SOURCE, build, entries
 from .test_dlpack import OnlyDLPack
 

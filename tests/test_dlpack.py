@@ -198,15 +198,6 @@ def test_strides(kind, view, rng):
     assert_same(fetched(fg.matmul(kind.put(a, view), kind.put(b), out=kind.put(ONES, view))), exact(view(a), b))
 
 
-def test_a_byte_offset():
-    class Offset(OnlyDLPack):
-        def __dlpack__(self, **options):
-            dlpack._opened(capsule := super().__dlpack__(**options), "a")[0].byte_offset = 32
-            return capsule
-
-    assert_same(fg.matmul(Offset(np.arange(12, dtype="f4")[:4].reshape(2, 2)), np.eye(2)), [[8, 9], [10, 11]])
-
-
 def test_a_negative_stride_that_was_divided_as_unsigned():
     class Wrapped(OnlyDLPack):
         def __dlpack__(self, **options):

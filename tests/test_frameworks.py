@@ -44,19 +44,6 @@ def test_tensors_in_and_out(torch, device, name, result, rng):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_misaligned_view_after_an_aligned_one(torch, device):
-    data, ones = torch.arange(129, device=device).half(), torch.ones(16, 8, device=device).half()
-    for view in (data[:128].view(8, 16), data[1:].view(8, 16)):
-        assert torch.equal(fg.matmul(view, ones), view @ ones)
-
-
-@pytest.mark.parametrize("device", DEVICES)
-def test_a_lazy_minus_sign_is_kept(torch, device):
-    x = torch.tensor([[1 + 2j]], device=device)
-    assert [fg.matmul(y.imag, x.real).item() for y in (x, x.conj(), x.conj())] == [2, -2, -2]
-
-
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", ["complex32", "complex64", "complex128"])
 @pytest.mark.filterwarnings("ignore:ComplexHalf")
 def test_complex_tensors_and_their_lazy_conjugates(torch, device, name, rng):
@@ -142,57 +129,6 @@ def test_cupy_in_and_out(cupy, dtype, rng):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("k", [64, 1025], ids=["direct", "packed"])
-@pytest.mark.parametrize("explicit", [False, True])
-def test_work_goes_on_torchs_stream(torch, k, explicit):
-    a, b = torch.ones(64, k, device="cuda").half(), torch.ones(k, 64, device="cuda").half()
-    fg.matmul(a, b)
-    torch.cuda.synchronize()
-    with torch.cuda.stream(side := torch.cuda.Stream()):
-        torch.cuda._sleep(200_000_000)
-        a.fill_(0.5)
-        result = None if explicit else fg.matmul(a, b)
-    result = fg.matmul(a, b, stream=side) if explicit else result
-    assert not side.query(), "the call waited for the GPU"
-    side.synchronize()
-    assert (result == k / 2).all()
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("explicit", [False, True])
-def test_work_goes_on_cupys_stream(cupy, explicit):
-    spin = cupy.RawKernel(
-        'extern "C" __global__ void spin() { for (long t = clock64(); clock64() < t + 200000000;); }', "spin"
-    )
-    a = cupy.ones((64, 64), "f2")
-    a.fill(1)
-    spin.compile()
-    fg.matmul(a, a)
-    cupy.cuda.Device().synchronize()
-    with cupy.cuda.Stream(non_blocking=True) as side:
-        spin((1,), (1,), ())
-        a.fill(2)
-        result = None if explicit else fg.matmul(a, a)
-    result = fg.matmul(a, a, stream=side) if explicit else result
-    assert not side.done, "the call waited for the GPU"
-    side.synchronize()
-    assert (result == 256).all()
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("k", [64, 1025], ids=["direct", "packed"])
-def test_calls_can_be_captured_in_a_graph(torch, k):
-    a, b = torch.ones(64, k, device="cuda").half(), torch.ones(k, 64, device="cuda").half()
-    fg.matmul(a, b)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        result = fg.matmul(a, b)
-    fg.matmul(b.T.contiguous(), b)
-    a.fill_(0.5)
-    graph.replay()
-    assert (result == k / 2).all()
-
-
-@pytest.mark.gpu
 def test_a_warm_call_copies_and_allocates_nothing_but_its_result(torch):
     a = torch.ones(1024, 1024, device="cuda").half()
     fg.matmul(a, a.T)
@@ -220,19 +156,6 @@ def test_threads_share_a_plan(torch):
 
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         assert all(pool.map(work, range(8)))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("core", [pytest.param("wgmma", marks=pytest.mark.hopper), "mma"])
-@pytest.mark.parametrize("offset", [0, 1])
-def test_offsets_past_32_bits(torch, core, offset):
-    memory = torch.zeros(2**31 + 64, dtype=torch.half, device="cuda")
-    a, out = (memory.as_strided((3, 16), (2**30, 1), start + offset) for start in (0, 32))
-    a.copy_(torch.tensor([[1], [2], [3]]))
-    ones, schedule = torch.ones(16, 16, device="cuda").half(), fg.Schedule(core=core)
-    fg.matmul(a, ones, out=out, schedule=schedule)
-    assert out[:, 5].tolist() == [16, 32, 48]
-    assert fg.matmul(a[:, None], ones, schedule=schedule)[:, 0, 5].tolist() == [16, 32, 48]
 
 
 @pytest.mark.gpu

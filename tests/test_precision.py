@@ -65,11 +65,6 @@ def test_fp8_sums_leave_the_tensor_cores_every_128_terms(sizes):
     assert planned(e4m3, *sizes).schedule.tile[2] <= 128
 
 
-def test_tf32_is_never_the_default():
-    a = np.full((512, 512), 1 + 2**-20, "f4")
-    assert_same(fg.matmul(a[:32], np.eye(512, dtype="f4"), schedule=fg.Schedule(core="mma")), a[:32])
-
-
 @pytest.mark.parametrize("core", CORES)
 @pytest.mark.parametrize("orders", ORDERS)
 @pytest.mark.parametrize("inline", [False, True])

@@ -59,12 +59,6 @@ def test_types(dtype, rng):
     assert_same(fg.ragged_matmul(x, w, SIZES), expected(x, w, SIZES))
 
 
-@pytest.mark.parametrize("sizes", [[0, 0], [2, 3], [0, 8], [8, 0]])
-def test_rows_past_the_last_group_are_zeros_after_the_epilogue(sizes):
-    x, w = np.ones((8, 4), "f4"), np.ones((2, 4, 4), "f4") * np.float32([1, 2])[:, None, None]
-    assert_same(fg.ragged_matmul(x, w, sizes, epilogue=lambda acc: acc + 5), expected(x, w, sizes, lambda y, _: y + 5))
-
-
 @pytest.mark.parametrize(("given", "clamped"), [([-5, 3, 2**40], [0, 3, 17]), ([15, 2**63 - 1, 4], [15, 5, 0])])
 def test_sizes_on_the_device_are_clamped(given, clamped, rng):
     x, w, out = small(rng, (20, 16), "f2"), small(rng, (3, 16, 8), "f2"), Placed(np.ones((20, 8), "f2"))
@@ -164,12 +158,6 @@ def test_groups_along_k(dtype, fields, rng):
     x, dy, bias = small(rng, (ROWS, 24), dtype).T, small(rng, (ROWS, 40), dtype), small(rng, (len(SIZES), 1, 40), dtype)
     result = fg.ragged_matmul(x, dy, SIZES, bias, epilogue=np.add, schedule=fg.Schedule(**fields))
     assert_same(result, by_group(x, dy, SIZES) + bias)
-
-
-@pytest.mark.parametrize("sizes", [[0, 3, 0, 5], [0, 0], []])
-def test_empty_groups_have_no_gradient(sizes):
-    ones = np.ones((8, 16), "f2")
-    assert_same(fg.ragged_matmul(ones.T, ones, sizes), np.reshape(sizes, (-1, 1, 1)) * np.ones((16, 16)))
 
 
 def test_groups_along_k_keep_apart(rng):

@@ -25,7 +25,7 @@ from flexgemm.lang.dtypes import f64, i32
 from flexgemm.planning.scheduling import store
 from flexgemm.tuning import search
 
-from .entry_points import KINDS, NumPy, calls, check, fetched, kind_named, printed_by, scaled
+from .array_kinds import KINDS, NumPy, calls, check, fetched, kind_named, printed_by, scaled
 from .sparse_support import assert_product, drawn, revalued
 from .support import assert_same, exact, small
 

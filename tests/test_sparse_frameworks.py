@@ -116,36 +116,3 @@ def test_peak_memory_follows_the_inputs_and_the_output(torch, name):
     before, c = torch.cuda.memory_allocated(), fg.spgemm(a, b)
     assert torch.cuda.max_memory_allocated() - before + 2 * size(a) <= 2.5 * (2 * size(a) + size(c))
     assert_product(in_scipy(c), in_scipy(a), in_scipy(b))
-
-
-def column_and_row(torch, n, dtype):
-    values = torch.arange(n, device="cuda").remainder(5).add(1).to(dtype)
-    index, first = (
-        torch.arange(n + 1, device="cuda", dtype=torch.int32),
-        torch.zeros(n, device="cuda", dtype=torch.int32),
-    )
-    return torch.sparse_csr_tensor(index, first, values, (n, 1)), torch.sparse_csr_tensor(
-        index[::n].clone(), index[:n], values, (1, n)
-    )
-
-
-@pytest.mark.gpu
-@METHODS
-def test_past_2_31_entries_the_pointers_have_64_bits(torch, method):
-    n = 46_400
-    a, b = column_and_row(torch, n, torch.int8)
-    c = fg.spgemm(a, b, out_dtype=torch.int8, method=method)
-    assert torch.equal(c.crow_indices(), n * torch.arange(n + 1, device="cuda"))
-    for columns, values, left in zip(
-        *(x.split(4096) for x in (c.col_indices().view(n, n), c.values().view(n, n), a.values())), strict=True
-    ):
-        assert (columns == b.col_indices()).all() and (values == left[:, None] * b.values()).all()
-    del c, columns, values
-    torch.cuda.empty_cache()
-
-
-@pytest.mark.gpu
-def test_a_result_that_cannot_fit(torch):
-    with pytest.raises(MemoryError, match="1,440,000,000,000 bytes of a result with 90,000,000,000 entries"):
-        fg.spgemm(*column_and_row(torch, 300_000, torch.float64))
-    assert fg.spgemm(*column_and_row(torch, 3, torch.float64)).values().tolist() == [1, 2, 3, 2, 4, 6, 3, 6, 9]

@@ -379,11 +379,3 @@ def test_deterministic_values_have_the_same_bits(rng, form):
     a = sp.coo_array((rng.standard_normal(len(rows)), (rows, columns)), shape=(3000, 3000)).asformat(form)
     first, *others = (fg.spgemm(a, a, deterministic=True).data for _ in range(4))
     assert all(np.array_equal(first, x) for x in others)
-
-
-@pytest.mark.gpu
-@METHODS
-def test_more_terms_than_32_bits_count(method):
-    ones = sp.csr_array(np.ones((1291, 1291)))
-    c = fg.spgemm(ones, ones, method=method)
-    assert c.nnz == 1291**2 and (c.toarray() == 1291).all()

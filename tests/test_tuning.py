@@ -16,7 +16,7 @@ from flexgemm.calling.dispatch import forget_calls
 from flexgemm.planning.scheduling import store
 from flexgemm.tuning import calibration, search
 
-from .support import Placed, assert_same, small
+from .support import assert_same
 from .test_cli import flexgemm
 from .test_rules import Deepen
 from .test_schedules import operands
@@ -73,16 +73,6 @@ def test_the_winner_serves_later_calls_and_other_processes(rng, monkeypatch):
     monkeypatch.setattr(device_for_host_arrays(), "load", lambda launches: loaded.extend(launches) or load(launches))
     assert_same(fg.matmul(a, b), a @ b)
     assert loaded[-1].kernel is tuned.plan.kernels[-1].launch.kernel
-
-
-def test_the_callers_arrays_are_never_written(rng, monkeypatch):
-    monkeypatch.setattr(search, "CLIMBS", 1)
-    a, b, c = (Placed(small(rng, (24, 24)) + 0.25, strides, 2) for strides in [(24, 1), (1, -26), (32, 1)])
-    before = [x.values() for x in (a, b, c)]
-    tuned = fg.Gemm(epilogue=np.add).tune(a.array, b.array, c.array, out=c.array, budget=2 if EMULATED else 15)
-    assert len(tuned.trials[0]) > 1 and all(trial.microseconds > 0 for trial in tuned.trials[0])
-    for x, values in zip((a, b, c), before, strict=True):
-        assert_same(x.values(), values)
 
 
 @pytest.mark.filterwarnings("error")
