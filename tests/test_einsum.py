@@ -242,3 +242,21 @@ def test_errors_count_the_operands_as_the_caller_does():
         fg.einsum("ij", a, a)
     with pytest.raises(ValueError, match=r"operands\[0\] has \(3,\)"):
         fg.einsum("ij,jk", a, a, np.ones(3), epilogue=np.add, alpha=2)
+
+
+@pytest.mark.parametrize(
+    ("subscripts", "shapes"),
+    [
+        ("ij,ij->ij", [(5, 7)] * 2),
+        ("ij,jk->kij", [(5, 7), (7, 3)]),
+        ("iij,xj->ji", [(4, 4, 3), (1, 3)]),
+        (",", [()] * 2),
+    ],
+)
+def test_with_nothing_to_sum_there_is_no_main_loop(rng, subscripts, shapes, monkeypatch):
+    monkeypatch.setattr("flexgemm.planning.passes.sweep", None)
+    a, b = (np.asarray(rng.integers(-9, 9, shape), np.float16) for shape in shapes)
+    found, total = fg.einsum(subscripts, a, b, epilogue=lambda acc: (acc - acc.max(), acc.sum()))
+    expected = np.einsum(subscripts, a, b)
+    assert found.dtype == np.float16 and np.array_equal(found, expected - expected.max())
+    assert total == expected.sum(dtype=np.float32)

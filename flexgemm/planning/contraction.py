@@ -83,8 +83,14 @@ class Contraction(Form):
             )
             return matricised(2, x).rewritten(own) if fits else None
 
+        def spread(x: Symbol, term: Labels) -> Symbol:
+            index = dict(zip(result, graph.indices(shape := [modes.sizes[y] for y in result]), strict=True))
+            return x.at([graph.symbol(0) if n == 1 else index[y] for y, n in zip(term, x.shape, strict=True)], shape)
+
+        unsummed = () if modes.k or 0 in modes.sizes.values() else tuple(map(spread, (a, b), modes.terms))
         order = tuple(sorted(range(len(result)), key=lambda at: staged.find(result[at]))) if staged else ()
-        return Matrices(functools.partial(matricised, 0), functools.partial(matricised, 1), stored, staged=order)
+        left, right = (functools.partial(matricised, side) for side in (0, 1))
+        return Matrices(left, right, stored, unsummed=unsummed, staged=() if unsummed else order)
 
     def reference(self, a: Any, b: Any) -> tuple[Callable[[Any], Any], ...]:
         modes = Modes.of(self.subscripts, a.shape, b.shape).single

@@ -25,6 +25,7 @@ class Matrices:
     groups: Symbol | None = None  # see `Problem` for these two
     slices: tuple[Symbol, ...] = ()
     member: "Member | None" = None
+    unsummed: tuple[Symbol, ...] = ()  # if nothing is summed, the two factors, with the result's axes
     staged: tuple[int, ...] = ()  # if given, the result is first stored in the workspace, with its axes in this order
 
 

@@ -30,12 +30,14 @@ class Pattern:
 
 
 def written_out(plain: Factors) -> list[Factors]:
-    """For a batch of matrices so small that a tile would be nearly empty: each element as a formula of its terms."""
+    """Where a tile would be nearly empty, each element as a formula: if nothing is summed, or matrices are tiny."""
     (m, n, k), dtype = plain.sizes, plain.types.accumulator
     tiny = 0 < m * n * k <= TINY_TERMS and k <= TINY_DEPTH and math.prod(plain.batch) >= TINY_BATCH
-    if not (tiny and type(plain.operator) is Product and plain.matrices.in_order):
+    if type(plain.operator) is not Product or not (plain.matrices.unsummed or (tiny and plain.matrices.in_order)):
         return []
-    a, b = (x.converted(dtypes.like(x.dtype, dtype)) for x in (plain.a, plain.b))
+    a, b = (x.converted(dtypes.like(x.dtype, dtype)) for x in plain.matrices.unsummed or (plain.a, plain.b))
+    if plain.matrices.unsummed:
+        return [attrs.evolve(plain, product=a * b)]
     terms = [a[..., at, None] * b[..., None, at, :] for at in range(k)]
     return [attrs.evolve(plain, product=sum(terms[1:], terms[0]).broadcast_to((*plain.batch, m, n)))]
 
