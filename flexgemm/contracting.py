@@ -21,7 +21,7 @@ from .layouts import Layout
 from .memo import memoised
 from .planning.contraction import Contraction
 from .planning.spec import Spec, named_dtype
-from .planning.subscripts import Subscripts, parsed
+from .planning.subscripts import Subscripts, from_sublists, parsed
 from .planning.tracing import symbolic
 
 Step = tuple[int, int, Contraction]  # two arrays leave the list, and their product joins its end
@@ -51,14 +51,22 @@ class _Cast:
 
 @compilable
 def einsum(
-    subscripts: str, *arrays: Any, alpha: Any = 1, beta: Any = 0, out: Any = None, stream: Any = None, **fields: Any
+    subscripts: Any,
+    *arrays: Any,
+    alpha: Any = 1,
+    beta: Any = 0,
+    out: Any = None,
+    stream: Any = None,
+    optimize: Any = True,
+    **fields: Any,
 ) -> Any:
     """A sum of products over named axes, with the subscripts of `numpy.einsum` and the fields of `matmul`.
 
     Arrays beyond the subscripts are the epilogue's operands. The epilogue gets `alpha * sum + beta * out`.
+    NumPy's other form, `einsum(a, [0, 1], b, [1, 2], [0, 2])`, has no place for those. `optimize` has no effect.
     """
     if not isinstance(subscripts, str):
-        raise TypeError(f"subscripts must be a str, such as 'ij,jk->ik', not {subscripts!r:.60}")
+        subscripts, arrays = from_sublists((subscripts, *arrays))
     count = len(parsed(subscripts).operands)
     if len(arrays) < count or (len(arrays) > count and fields.get("epilogue") is None):
         raise ValueError(f"the subscripts {subscripts!r:.80} name {count} operands, but {len(arrays)} were given")

@@ -260,3 +260,19 @@ def test_with_nothing_to_sum_there_is_no_main_loop(rng, subscripts, shapes, monk
     expected = np.einsum(subscripts, a, b)
     assert found.dtype == np.float16 and np.array_equal(found, expected - expected.max())
     assert total == expected.sum(dtype=np.float32)
+
+
+@pytest.mark.parametrize("sublists", [([0, 1], [1, 2], [2, 0]), ([30, 1], (1, 2)), ([..., 51], np.array([51, 0]))])
+def test_sublists(rng, sublists):
+    a, b = small(rng, (3, 4), "f4"), small(rng, (4, 5), "f4")
+    given = a, sublists[0], b, *sublists[1:]
+    assert_same(fg.einsum(*given, alpha=2, optimize="greedy"), 2 * np.einsum(*given))
+
+
+@pytest.mark.parametrize(
+    ("rest", "error"),
+    [((), TypeError), (("ij",), TypeError), ((np.eye(2),), TypeError), (([0, 52],), ValueError), (([0],), ValueError)],
+)
+def test_bad_sublists(rest, error):
+    with pytest.raises(error, match="subscripts"):
+        fg.einsum(np.eye(2), *rest)

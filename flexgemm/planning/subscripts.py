@@ -1,15 +1,20 @@
 """The subscripts of `einsum`, as NumPy reads them."""
 
 import collections
+import numbers
 import re
+import string
 from collections.abc import Sequence
+from typing import Any
 
 import attrs
+import numpy as np
 
 from ..memo import memoised
 
 Labels = str  # a character for each axis
 _TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
+_LETTERS = string.ascii_uppercase + string.ascii_lowercase  # by their numbers in a sublist
 _UNNAMED = 0x1000  # the axes of an ellipsis are labelled from this character down, the last first
 
 
@@ -45,6 +50,26 @@ def parsed(text: str) -> Subscripts:
         if label not in given:
             raise ValueError(f"the output has the subscript {label!r}, which no operand has")
     return Subscripts(operands, result if arrow else None)
+
+
+def from_sublists(given: tuple[Any, ...]) -> tuple[str, tuple[Any, ...]]:
+    """The subscripts and the operands, from each operand followed by its axes' numbers, and perhaps the result's."""
+    end = len(given) // 2 * 2
+    if not end:
+        raise TypeError(f"subscripts must be a str, such as 'ij,jk->ik', not {given[0]!r:.60}")
+    return "->".join([",".join(map(_lettered, given[1:end:2])), *map(_lettered, given[end:])]), given[:end:2]
+
+
+def _lettered(sublist: Any) -> str:
+    axes = sublist.tolist() if isinstance(sublist, np.ndarray) else sublist
+    if not isinstance(axes, Sequence) or not all(x is ... or isinstance(x, numbers.Integral) for x in axes):
+        raise TypeError(
+            "subscripts must be a str, such as 'ij,jk->ik', or else follow each operand as a list of ints and "
+            f"Ellipsis, not {sublist!r:.60}"
+        )
+    if not all(x is ... or 0 <= x < len(_LETTERS) for x in axes):
+        raise ValueError(f"the subscripts {sublist!r:.60} must be from 0 to {len(_LETTERS) - 1}")
+    return "".join("..." if x is ... else _LETTERS[x] for x in axes)
 
 
 def _spelled(term: str, shape: Sequence[int], number: int) -> Labels:
