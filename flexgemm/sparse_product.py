@@ -12,7 +12,7 @@ from .lang import ceil_div, dtypes
 from .lang.dtypes import DType, c64, i32, i64
 from .lang.functions import promote
 from .memo import memoised
-from .operators import Operator, Product
+from .operators import Operator, Product, Semiring
 from .operators.termwise import Termwise
 from .planning.factors import product_type
 from .planning.posing import part_types
@@ -106,7 +106,7 @@ class SparsePlan:
             if values.length != own.values.length:
                 raise ValueError(f"{name} has {values.length} values, but the plan was made for {own.values.length}")
         else:
-            source = Given(x, name).source(work)
+            source = Given(x, name, name == "b").source(work)
             if _outline(source) != _outline(own):
                 raise ValueError(f"{name} is {_outline(source)}, but the plan was made for {_outline(own)}")
             values, flag = source.values, work.cleared(work.empty(1, i32))
@@ -127,15 +127,15 @@ class _Call:
     def __init__(self, a: Any, b: Any, mask: Any, operator: Any, out_dtype: Any, method: Any) -> None:
         if method is not None and method not in METHODS:
             raise ValueError(f"method is {method!r:.60}; it must be None, 'rows' or 'tiles'")
-        left = Given(a, "a")
-        right = left if b is a else Given(b, "b")
-        self.given = [left, right, None if mask is None else Given(mask, "mask")]
-        self.shape = left.shape[0], right.shape[1]
-        if left.shape[1] != right.shape[0]:
+        left = Given(a, "a", 0)
+        right = left if b is a and not left.is_vector else Given(b, "b", 1)
+        self.given = [left, right, None if mask is None else Given(mask, "mask", right.is_vector)]
+        self.shape = *left.shape[:-1], *right.shape[1:]
+        if left.shape[-1] != right.shape[0]:
             raise ValueError(f"a has shape {left.shape} and b has shape {right.shape}, but their inner sizes differ")
         if self.given[2] and self.given[2].shape != self.shape:
             raise ValueError(f"mask has shape {self.given[2].shape}, but the result has shape {self.shape}")
-        self.origin, self.is_tiled = left.origin, left.is_tiled and right.is_tiled
+        self.origin, self.is_tiled = (right if right.is_vector else left).origin, left.is_tiled and right.is_tiled
         self.method = method or ("tiles" if self.is_tiled else None)
         self.spec = _PLAIN if operator is None and out_dtype is None else Spec(operator=operator, out_dtype=out_dtype)
 
@@ -182,7 +182,12 @@ class _Call:
 
     def finished(self, work: Workshop, c: Any) -> Any:
         if not self.is_tiled:
-            return self.origin.exported(work, c)
+            matrix = self.origin.exported(work, c)
+            if self.shape:
+                return matrix if len(self.shape) == 2 else matrix.reshape(self.shape).tocsr()
+            operator = self.spec.operator
+            empty = operator.identity(matrix.dtype) if isinstance(operator, Semiring) else 0
+            return np.array(matrix.data[0] if matrix.nnz else empty, matrix.dtype)
         tiles = Cutting(work, c).tiles(work, c.values) if isinstance(c, Csr) else c
         return Tiled._of(work, tiles, self.shape, self.origin, self.index)
 

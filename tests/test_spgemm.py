@@ -303,7 +303,7 @@ def test_an_index_that_would_wrap_into_range(rng):
     [
         ({"b": sp.eye_array(4)}, ValueError, "inner sizes differ"),
         ({"b": np.eye(3)}, TypeError, "b must be a sparse matrix"),
-        ({"a": sp.coo_array(np.ones(3))}, ValueError, "a must be a matrix"),
+        ({"a": sp.coo_array(np.ones((3, 3, 3)))}, ValueError, "a must be a matrix"),
         ({"mask": sp.eye_array(4)}, ValueError, "mask has shape"),
         ({"method": "hash"}, ValueError, "method is 'hash'"),
         ({"operator": MinPlus(witness=True)}, TypeError, "not a witness"),

@@ -56,6 +56,7 @@ _ENTRIES = {"bsr": _block_entries, "dia": _diagonal_entries}
 
 class SciPy:
     types = "?bBhHiIlLqQfdFD"
+    ranks: tuple[int, ...] = (1, 2)  # a vector is stored as a row
     flat: Callable[[Any], Any] = staticmethod(lambda x: x)  # one of its arrays, as `Workshop.vector` takes it
 
     def is_sparse(self, x: Any) -> bool:
@@ -85,7 +86,7 @@ class SciPy:
 
 
 class CuPy(SciPy):
-    types = "?fdFD"
+    types, ranks = "?fdFD", (2,)
 
     def __init__(self) -> None:
         self.flat = importlib.import_module("cupy").ascontiguousarray
@@ -104,6 +105,8 @@ def _csr_class(like: type) -> Any:
 
 
 class Torch(SciPy):
+    ranks = (2,)
+
     def __init__(self) -> None:
         self.torch: Any = importlib.import_module("torch")
 

@@ -48,3 +48,15 @@ class Compressed(Layout):
 
     def stored(self, *index: Any) -> Any:
         return self._written_out(np.ones_like(self.values, bool))[index]
+
+
+@attrs.frozen
+class CompressedVector(Compressed):
+    """One row or column, less that axis."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.extent,)
+
+    def _written_out(self, values: Any) -> Any:
+        return super()._written_out(values).ravel()

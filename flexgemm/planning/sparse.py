@@ -29,7 +29,10 @@ def entry_values(layout: Any, shape: tuple[int, ...], side: int, entries: list[E
             f"Compressed needs integer pointers and indices, not {layout.pointers.dtype} and {layout.indices.dtype}"
         )
     entries.append(Entries(side, layout.pointers, layout.indices, layout.values))
-    return entries[-1].values.graph.accumulator(layout.values.dtype, shape, 0)
+    graph, dtype = entries[-1].values.graph, layout.values.dtype
+    if len(shape) == 1:
+        return graph.accumulator(dtype, (*shape, 1), 0)[:, 0] if side else graph.accumulator(dtype, (1, *shape), 0)[0]
+    return graph.accumulator(dtype, shape, 0)
 
 
 def with_entries(plain: Factors, entries: Sequence[Entries], present: Symbol | None) -> Factors:
@@ -38,6 +41,9 @@ def with_entries(plain: Factors, entries: Sequence[Entries], present: Symbol | N
     if plain.batch:
         raise ValueError(f"a sparse matrix takes a matrix or a vector, but not a batch of {plain.batch}")
     stored, graph = (plain.a, plain.b)[entries[0].side], plain.a.graph
+    if stored.ndim == 1:
+        stored = stored[:, None] if entries[0].side else stored[None]
+        plain = attrs.evolve(plain, b=stored) if entries[0].side else attrs.evolve(plain, a=stored)
     if not _is_elementwise([stored]) or any(graph.uses_accumulator(*x.terms) for x in graph.derived_in(stored)):
         raise TypeError("a sparse operand's transform sees only its entries, and so must work element by element")
     planes = [{"value": [x]} for x in (plain.a, plain.b)]

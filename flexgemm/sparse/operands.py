@@ -19,6 +19,7 @@ from .kernels.team import BLOCK
 from .ledger import AXES, Ledger, Prefix
 from .workshop import Vector, Workshop
 
+_TRANSPOSES = {"csr": "csc", "csc": "csr", "coo": "coo"}
 MAX_EXTENT = 2**31 - 2**16  # of an operand's rows, columns and entries
 
 
@@ -50,6 +51,12 @@ class Source:
             name, stored.format, shape, (first, second), values, first.dtype, converted_from=stored.converted_from
         )
 
+    def transposed(self) -> "Source":
+        indices = self.indices[:: -1 if self.format == "coo" else 1]
+        return attrs.evolve(
+            self, format=_TRANSPOSES[self.format], shape=self.shape[::-1], indices=indices, axes=self.axes[::-1]
+        )
+
     def __attrs_post_init__(self) -> None:
         if max(*self.shape, self.values.length) > MAX_EXTENT:
             raise ValueError(
@@ -58,10 +65,10 @@ class Source:
             )
 
 
-def stored_parts(x: Any, name: str) -> Stored:
+def stored_parts(x: Any, name: str, takes_vector: bool) -> Stored:
     if (kind := sparse_kind(x)) is None:
         raise TypeError(f"{name} must be a sparse matrix of SciPy, CuPy or PyTorch, not {type(x).__name__}")
-    if x.ndim != 2:
+    if x.ndim not in (kind.ranks if takes_vector else (2,)):
         raise ValueError(f"{name} must be a matrix, not a sparse array of shape {tuple(x.shape)}")
     return kind.stored(x, name)
 

@@ -92,17 +92,19 @@ class Tiled:
 
 
 class Given:
-    """A sparse argument of any kind."""
+    """A sparse argument of any kind. It may be a vector if it has a `side`: that is a row on 0, and a column on 1."""
 
-    def __init__(self, x: Any, name: str) -> None:
+    def __init__(self, x: Any, name: str, side: int | None = None) -> None:
         self.x, self.name, self.is_tiled = x, name, isinstance(x, Tiled)
-        self.stored = None if self.is_tiled else stored_parts(x, name)
+        self.stored = None if self.is_tiled else stored_parts(x, name, side is not None)
         self.origin: Origin = Origin(sparse_kind(x), type(x), self.stored.values) if self.stored else x._origin
         self.shape: Any = tuple(map(int, x.shape))
+        self.is_vector, self.side = len(self.shape) == 1, side
 
     def source(self, work: Workshop) -> Source:
         if self.stored:
-            return Source.of(work, self.stored, self.shape, self.name)
+            source = Source.of(work, self.stored, (1, *self.shape)[-2:], self.name)
+            return source.transposed() if self.is_vector and self.side else source
         work.admit(self.x._home, self.name)
         x = self.x._tiles
         indices = x.grid.pointers, x.grid.columns, x.offsets, x.masks, x.starts, x.indices
