@@ -20,6 +20,10 @@ def pytest_addoption(parser):
     parser.addoption("--whole-matrix", action="store_true", help="run every case of the tests that are sampled")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "upstream: stands for a mark of NumPy's or SciPy's own tests")
+
+
 def pytest_collection_modifyitems(config, items):
     """On the emulator, a `sampled` test runs a third of its cases. They are picked by their names."""
     if device_for_host_arrays().in_host_memory and not config.getoption("--whole-matrix"):

@@ -23,6 +23,7 @@ nav:
       - schedules.md
   - Reference:
       - api.md
+      - differences.md
       - cli.md
       - performance.md
   - Development:

@@ -103,7 +103,7 @@ class Given:
 
     def source(self, work: Workshop) -> Source:
         if self.stored:
-            source = Source.of(work, self.stored, (1, *self.shape)[-2:], self.name)
+            source = Source.of(work, self.stored, (1, self.shape[0]) if self.is_vector else self.shape, self.name)
             return source.transposed() if self.is_vector and self.side else source
         work.admit(self.x._home, self.name)
         x = self.x._tiles
