@@ -124,6 +124,14 @@ def test_infinity_survives_a_change_of_type():
             assert result.tolist() == [[0, infinity], [infinity, 0]]
 
 
+@pytest.mark.parametrize(("dtype", "infinity"), [("i1", 127), ("i8", 2**63 - 1), ("f4", np.inf)])
+def test_infinity_takes_the_type_of_an_out_that_is_a_layout(dtype, infinity):
+    w = np.int8([[0, 127], [127, 0]])
+    for layout in (fg.layouts.Transposed, lambda x: fg.layouts.Scatter(x, [0, 1])):
+        fg.matmul(w, w, operator=MinPlus(), out=layout(out := np.ones((2, 2), dtype)))
+        assert out.tolist() == [[0, infinity], [infinity, 0]]
+
+
 def test_float_terms_of_integers_are_summed_as_floats():
     for result in both(np.ones((1, 2), "i4"), np.ones((2, 1), "i4"), operator=Semiring(np.add, np.hypot, 0)):
         assert result[0, 0] == pytest.approx(2 * np.sqrt(2))

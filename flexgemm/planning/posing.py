@@ -65,8 +65,7 @@ def pose(
             form.accumulator(a, b, dtype, at)
             for at, dtype in enumerate((product_type(operator, a, b, types.accumulator), *operator.extras))
         )
-        first_out = getattr(out[0] if type(out) is tuple and out else out, "dtype", None)
-        stored = attrs.evolve(types, result=spec.stored_type(types.result, first_out))
+        stored = attrs.evolve(types, result=spec.stored_type(types.result, _first_type(out)))
         values, several = _epilogue(operator.result(acc.copy(), stored), types, spec, operands)
         values, several = form.finished([*values, *(x.astype(x.dtype) for x in extras)]), several or bool(extras)
 
@@ -94,6 +93,13 @@ def pose(
         several,
         graph.uses_sizes or not type(operator).__module__.startswith("flexgemm."),
     )
+
+
+def _first_type(out: Any) -> DType | None:
+    """The type of the first `out`. A layout's is found by tracing it."""
+    first = out[0] if type(out) is tuple and out else out
+    first = symbolic(Graph(), first, Role.ARRAY, addresses=True) if isinstance(first, Layout) else first
+    return getattr(first, "dtype", None)
 
 
 def _ways(
