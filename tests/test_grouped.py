@@ -227,7 +227,7 @@ ONES = np.ones((4, 4), "f2")
         (([ONES, "x"], [ONES] * 2), {}, TypeError, r"lefts\[1\] must be an array"),
         (([ONES, ONES], [ONES, None]), {}, TypeError, r"rights\[1\] must be an array or a layout"),
         ((ONES, [ONES]), {}, TypeError, "lefts must be a list"),
-        (([ONES], [ONES]), {"out": [np.broadcast_to(ONES[0], (4, 4))]}, ValueError, r"out\[0\] is read-only"),
+        (([ONES], [ONES]), {"out": [np.broadcast_to(ONES[0], (4, 4))]}, ValueError, "product 0: out has elements that"),
         (([ONES], [ONES]), {"batching": "fast"}, ValueError, "one of none, threshold"),
         (([ONES], [ONES]), {"tile": 3}, TypeError, "unknown keyword 'tile'"),
     ],
@@ -235,6 +235,17 @@ ONES = np.ones((4, 4), "f2")
 def test_bad_calls(arguments, options, error, message):
     with pytest.raises(error, match=message):
         fg.grouped_matmul(*arguments, **options)
+
+
+def test_an_outs_indices_may_be_read_only(rng):
+    (a,), (b,) = pairs(rng, [(3, 5, 4)])
+    rows, out = np.array([2, 0, 1]), np.zeros((3, 5), "f2")
+    rows.flags.writeable = False
+    fg.grouped_matmul([a], [b], out=[fg.layouts.Scatter(out, rows)], epilogue=fg.epilogues.Scale(2.0))
+    assert_same(out[rows], 2 * exact(a, b))
+    out.flags.writeable = False
+    with pytest.raises(ValueError, match=r"out\[0\].matrix is read-only"):
+        fg.grouped_matmul([a], [b], out=[fg.layouts.Scatter(out, rows)])
 
 
 def test_no_products():

@@ -31,6 +31,12 @@ class GroupCall:
         self.pointer, self.note_written = framework.pointer, framework.written
         self.current_stream, self.on_stream = framework.stream_getter(like), framework.stream_setter(like)
         self.overlaps = Overlaps(sorting.kinds, sorting.slots) if group.has_out else None
+        self.written = sorted(
+            word
+            for kind, slots in zip(sorting.kinds, sorting.slots, strict=True)
+            for x in (kind.posed.written if group.has_out else ())
+            for word in slots[:, x.pointer.index].tolist()
+        )
         self.apart: Sequence[Any] = ()  # words with which nothing was found to overlap
         wanted: list[tuple[int, int, Any, Any]] = []  # the product, the place among its results, the shape and the type
         self.assembled: dict[int, tuple[int, Callable[..., Any]]] = {}  # for those that are not just one array
@@ -137,18 +143,20 @@ def _run(group: Group, home: Found) -> list[Any]:
 
 def _mirrored(group: Group, arguments: Arguments, home: Found, device: Device) -> list[Any]:
     uploads: Uploads = {}
-    outs = {slot: found for slot, found in arguments.arrays().items() if found.name.startswith("out")}
-    note_written = noter(arguments, list(outs))
     mirrors = arguments.map_arrays(lambda found: Mirror.of(found.framework.to_numpy(found.array), device, uploads))
-    results = _run(group.replaced(mirrors), anchor(device))
+    mirrored = group.replaced(mirrors)
+    prepared = _prepared(mirrored, reading := mirrored.read(), anchor(device))
+    assert prepared is not None
+    note_written = noter(arguments, prepared.written)  # the outs' words come last, in both orders
+    results = prepared.run(reading.words, mirrored)
     if not group.has_out:
 
         def fetched(x: Any, role: Role, name: str) -> Any:
             return home.framework.from_numpy(x.to_numpy()) if isinstance(x, Mirror) else x
 
         return list(map_arguments(fetched, tuple(results), Role.ARRAY, ""))
-    copies = mirrors.arrays()
-    for slot, found in outs.items():
-        copies[slot].array.copy_to(found.framework.to_numpy(found.array))
+    copies, arrays = mirrors.arrays(), arguments.arrays()
+    for slot in prepared.written:
+        copies[slot].array.copy_to(arrays[slot].framework.to_numpy(arrays[slot].array))
     note_written(arguments.values["out"])
     return list(group.columns[-1])
