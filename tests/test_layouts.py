@@ -180,3 +180,10 @@ def test_im2col_makes_a_convolution(options, pack, rng):
 def test_bad_convolutions(shape, options, message):
     with pytest.raises(ValueError, match=message):
         fg.matmul(np.ones((1, 9), "f2"), fg.layouts.Im2col(np.ones(shape, "f2"), 3, **options))
+
+
+@pytest.mark.hopper
+def test_a_first_tile_that_lies_past_an_odd_k_asks_for_nothing_misaligned(rng):
+    a, b = small(rng, (200, 37)), small(rng, (37, 16))
+    schedule = fg.Schedule(loop="specialised", tile=(64, 16, 64), swap=False)
+    assert_same(fg.matmul(Triangular(a, lower=False), b, schedule=schedule), exact(np.triu(a), b))

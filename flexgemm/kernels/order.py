@@ -204,8 +204,8 @@ class Skipping:
                 if reach is not None:
                     low, high = reach.k_range(row, work.problem)
                     start, stop = np.maximum(start, low), np.minimum(stop, high)
-            stop = np.maximum(stop, 0)
-            start = np.minimum(start, stop)
+            has_steps = start < stop  # if not, `start` must still be aligned, for the first tile is warmed there
+            start, stop = np.where(has_steps, start, 0), np.where(has_steps, stop, 0)
             yield attrs.evolve(work, k_range=(start.astype(i32).named("start"), stop.astype(i32).named("stop")))
 
 
