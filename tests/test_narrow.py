@@ -274,3 +274,11 @@ def test_default_plans_do_not_spill(arch, m):
     a = Scaled(zeros((m, n), e4m3), zeros((m, 64), "f4"), (1, 128))
     b = Scaled(zeros((n, n), e4m3, "F"), zeros((64, 64), "f4"), (128, 128))
     assert_clean(fg.Gemm(out_dtype=bf16).plan(a, b, arch=arch))
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(0, 3, 32), (2, 0, 32), (2, 3, 0)])
+def test_empty_operands_have_empty_scales(m, n, k):
+    a, b, expected = np.ones((m, k), "f2"), np.ones((k, n), "f2"), np.zeros((m, n))
+    for scales, block in [((m, 1), None), ((1, k), None), ((m, k // 32), (1, 32))]:
+        assert_same(fg.matmul(Scaled(a, np.ones(scales, "f4"), block), b), expected)
+    assert_same(fg.matmul(a, fg.quantise(b)), expected)

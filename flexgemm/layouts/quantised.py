@@ -60,7 +60,7 @@ class Scaled(Layout):
     def element(self, *index: Any) -> Any:
         cells = *index[:-2], *(i // size for i, size in zip(index[-2:], self.block or (1, 1), strict=True))
         extents = np.shape(self.scales)
-        at = tuple(cell if n > 1 else 0 for cell, n in zip(cells[len(cells) - len(extents) :], extents, strict=True))
+        at = tuple(cell if n != 1 else 0 for cell, n in zip(cells[len(cells) - len(extents) :], extents, strict=True))
         scales = self.scales[at] if at else self.scales
         return self.values[index].astype(f32) * (scales.astype(f32) if hasattr(scales, "astype") else f32.type(scales))
 
@@ -103,7 +103,7 @@ class Quantised(Layout):
         """An element's scale and zero."""
         if (self.words.dtype, self.zeros.dtype) != (i32, u8) or self.scales.dtype not in FLOATS:
             raise TypeError("Quantised needs words of int32, scales of floats and zeros of uint8")
-        at = *index[:-2], index[self.axis] // self.group if self.length > self.group else 0, index[-3 - self.axis]
+        at = *index[:-2], 0 if 0 < self.length <= self.group else index[self.axis] // self.group, index[-3 - self.axis]
         return self.scales[at], self.zeros[at]
 
     def element(self, *index: Any) -> Any:
