@@ -18,6 +18,8 @@ if "FLEXGEMM_CACHE_DIR" not in os.environ:
 
 def pytest_addoption(parser):
     parser.addoption("--whole-matrix", action="store_true", help="run every case of the tests that are sampled")
+    parser.addoption("--drawn-cases", type=int, default=90, help="how many calls tests/test_drawn.py draws")
+    parser.addoption("--drawn-seed", type=int, default=0, help="the seed that it draws them with")
 
 
 def pytest_configure(config):
@@ -38,6 +40,19 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
     if item.get_closest_marker("hopper") and not device.target.has_wgmma:
         pytest.skip("needs sm_90a")
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    """Drawn tests leave their counts in their reports, which is how those of xdist's workers get here."""
+    reports = [x for outcome in ("passed", "failed") for x in terminalreporter.getreports(outcome)]
+    if counts := [value for x in reports for name, value in x.user_properties if name == "drawn"]:
+        cases, refused = (sum(x[name] for x in counts) for name in ("cases", "refused"))
+        kernels = set().union(*(x["kernels"] for x in counts))
+        terminalreporter.write_line(
+            f"drawn with seed {config.getoption('--drawn-seed')}: {cases:,} distinct cases of {len(counts):,} specs "
+            f"passed, over {len(kernels):,} distinct kernels; in {refused:,}, the schedule or the workspace was "
+            "refused and dropped"
+        )
 
 
 @pytest.fixture
