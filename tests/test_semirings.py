@@ -144,6 +144,13 @@ def test_or_and_runs_on_the_tensor_cores(rng):
     assert "mma" in fg.Gemm(operator=OrAnd()).plan(a, b).schedule.core
 
 
+@pytest.mark.parametrize("dtype", ["f2", bf16, "f4"])
+def test_or_and_does_not_round_floats_before_a_transform(dtype):
+    a, b = np.array([[0.25], [0], [np.nan]], dtype), np.ones((1, 1), dtype)
+    for result in both(a, b, operator=OrAnd(), transform_a=np.negative):
+        assert result.tolist() == [[True], [False], [True]]
+
+
 def test_semirings_take_transforms_and_epilogues(rng):
     a, b, c = small(rng, (3, 24, 24), "i4")
     paths = (abs(a)[:, :, None] + b).min(1)

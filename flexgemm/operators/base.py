@@ -151,6 +151,7 @@ class Operator(Component):
 
     def widened(self, x: Any, dtype: DType) -> Any:
         """An operand as a transform or `reference` gets it: in the accumulator's type, if that loses nothing."""
+        dtype = f32 if x.dtype in FLOATS and dtype not in FLOATS else dtype
         return x.astype(dtype if x.itemsize < dtype.itemsize or np.can_cast(x.dtype, dtype) else x.dtype)
 
     def exponents(self, x: Any) -> Any:
