@@ -20,7 +20,7 @@ from .drawn_parts import BLOCKS, EPILOGUES, LAYOUTS, OPERATORS, SQUARE, TRANSFOR
 from .guards import Arena, Held, Storage, guarded
 from .strategies import COMPLEX, ELEMENTWISE, FLOATS, FP8, SIGNED, Filling, Recipe
 
-MAX_TERMS = 2**21
+MAX_TERMS, MAX_LONE = 2**21, 2**12  # a lone operand's elements each take a row of a tile
 # A call may be refused for these, as docs/schedules.md and docs/precision.md say. It must then work without them.
 REFUSAL = re.compile(r"schedule cannot be used: |workspace is [\d,]+ bytes, which is too few")
 RESULT_TYPES = {"int8": "int32", "uint8": "int32", "complex32": "complex64", "bcomplex32": "complex64"}
@@ -61,6 +61,8 @@ def _fitted(recipe: Recipe, sizes: Sequence[int]) -> dict[str, int]:
     found, multiples = dict(zip("mnkgh", sizes, strict=True)) | {"1": 1}, dict.fromkeys("mnkgh1", 1)
     multiples["n"] += "gated" in recipe.epilogue
     found["g"] = max(found["g"], recipe.entry == "ragged rows")
+    for label in {*recipe.terms[0]} & {*recipe.terms[-1]} & {*recipe.labels}:  # a batch takes a tile for each product
+        found[label] = min(found[label], 13 if len(recipe.terms) == 2 else found[label])
     tied = {"k"}
     for x, term in zip((recipe.a, recipe.b), recipe.terms, strict=False):
         multiples[term[-1]] = math.lcm(multiples[term[-1]], BLOCKS.get(x.transform, 1))
@@ -70,7 +72,7 @@ def _fitted(recipe: Recipe, sizes: Sequence[int]) -> dict[str, int]:
     while True:
         found |= dict.fromkeys(tied, found["k"])
         used = [label for label in found if label in recipe.subscripts]
-        if math.prod(max(found[label], 1) for label in used) <= MAX_TERMS:
+        if math.prod(max(found[label], 1) for label in used) <= (MAX_TERMS if recipe.terms[1:] else MAX_LONE):
             break
         longest = max(used, key=lambda label: found[label] / (8 if label == "k" else 1))
         found["k" if longest in tied else longest] = found[longest] // 2 | 1
@@ -284,7 +286,7 @@ def _call(recipe: Recipe, products: Sequence[Product]) -> list[Any]:
     fields |= {"schedule": recipe.schedule, "workspace": recipe.workspace}
     if recipe.entry == "grouped":
         lists = map(list, zip(*(x.arguments for x in products), strict=True))
-        outs = None if first.out is None else [x.out for x in products]
+        outs = None if any(x.out is None for x in products) else [x.out for x in products]
         return fg.grouped_matmul(*lists, out=outs, batching=recipe.batching, **fields)
     if recipe.entry == "plan":
         return [fg.Gemm(**fields).plan(*first.arguments, out=first.out)(*first.arguments, out=first.out)]
