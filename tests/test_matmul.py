@@ -172,3 +172,11 @@ def test_a_batch_of_tiny_matrices_takes_a_thread_for_each_element(dtype, rng):
     for spec, operands in ((fg.Gemm(), ()), (fg.Gemm(epilogue=lambda acc, x: (acc + x).sum(-1)), (bias,))):
         assert_same(spec(a, b, *operands), spec.reference(a, b, *operands))
         assert {kernel.name for kernel in spec.plan(a, b, *operands).kernels} == {"fold"}
+
+
+def test_out_may_be_the_memory_of_a_read_only_input():
+    out = np.ones((4, 4), np.float32)
+    a = out.view()
+    a.flags.writeable = False
+    assert (fg.matmul(a, a, out=out) == 4).all()
+    assert (fg.grouped_matmul([a], [a], out=[out])[0] == 64).all()

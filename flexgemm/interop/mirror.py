@@ -22,7 +22,8 @@ from .base import ArrayInfo, Framework
 _stream: ContextVar[int] = ContextVar("stream", default=0)
 current_stream = _stream.get
 
-Uploads = dict[tuple[int, int], tuple[Buffer, np.ndarray]]  # by the host memory's address and length
+# By the host memory's address and length, and whether the buffer is read-only, as the host's own memory can be.
+Uploads = dict[tuple[int, int, bool], tuple[Buffer, np.ndarray]]
 
 
 @attrs.define(eq=False)
@@ -42,7 +43,8 @@ class Mirror:
     def of(cls, x: np.ndarray, device: Device, uploads: Uploads, *, copy: bool = True) -> "Mirror":
         """Views of the same memory, such as `x` and `x.T`, share one of the `uploads`."""
         info, memory, offset = _staged(x, device)
-        if (key := (memory.ctypes.data, len(memory))) not in uploads:
+        key = memory.ctypes.data, len(memory), device.in_host_memory and not memory.flags.writeable
+        if key not in uploads:
             needed = copy or device.in_host_memory
             buffer = device.upload(memory, _stream.get()) if needed else device.allocate(len(memory), _stream.get())
             uploads[key] = buffer, memory
