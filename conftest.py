@@ -22,10 +22,6 @@ def pytest_addoption(parser):
     parser.addoption("--drawn-seed", type=int, default=0, help="the seed that it draws them with")
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "upstream: stands for a mark of NumPy's or SciPy's own tests")
-
-
 def pytest_collection_modifyitems(config, items):
     """On the emulator, a `sampled` test runs a third of its cases. They are picked by their names."""
     if device_for_host_arrays().in_host_memory and not config.getoption("--whole-matrix"):

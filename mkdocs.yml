@@ -26,6 +26,7 @@ nav:
       - differences.md
       - cli.md
       - performance.md
+      - reliability.md
   - Development:
       - architecture.md
       - contributing.md
