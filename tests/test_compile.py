@@ -77,7 +77,9 @@ def test_spills_and_serialisation_are_noticed():
     a = np.zeros((512, 512), "f4", "C")
     assert fg.Gemm(precision="native", schedule=heavy).plan(a, a.T, arch="sm_80").resources.spilled_bytes > 0
     source = fg.Gemm().plan(a.astype(bf16), a.astype(bf16), arch="sm_90a").source
-    assert compiler.cubin(source.replace("wgmma_commit();", "acc_0[0] += 1; wgmma_commit();"), "sm_90a").serialised
+    assert compiler.cubin(
+        source.replace("wgmma_commit_ptx();", "acc_0[0] += 1; wgmma_commit_ptx();"), "sm_90a"
+    ).serialised
 
 
 SOURCE = 'extern "C" __global__ void fill(int* x) { *x = 7; }'

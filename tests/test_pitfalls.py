@@ -28,7 +28,7 @@ from flexgemm.operators import MaxPlus, MinPlus, Semiring
 from flexgemm.tuning import search
 
 from . import entry_points as entries
-from .each_entry import BATCHED, DENSE, EVERY, SPARSE, poisoned, product, stored_whole
+from .entry_points import BATCHED, DENSE, EVERY, SPARSE, poisoned, product, stored_whole
 from .support import GUARD, Placed, assert_same, bf16, exact, small
 from .test_dlpack import OnlyDLPack
 

@@ -108,7 +108,7 @@ class Traced(NDArrayOperatorsMixin):
 
     def indices(self) -> tuple[Any, ...]:
         """Its elements' coordinates."""
-        raise NotImplementedError
+        return np.indices(self.shape, sparse=True)
 
     def updated(self, result: Any) -> Any:
         """What `self += ...` and the like leave in `self`'s name."""
