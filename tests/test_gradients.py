@@ -99,6 +99,10 @@ def test_transforms_and_the_arrays_in_components():
     check_gradients(product, *drawn((2, M, K), (K, N), (K,), (N,)))
 
 
+def test_a_transform_of_a_factor_with_no_axes():
+    check_gradients(lambda a, b: fg.einsum(",i->i", a, b, transform_a=np.sin), *drawn((), (3,)))
+
+
 def test_a_transform_of_blocks():
     def product(a, b, cos, sin):
         return fg.matmul(a, b, transform_a=transforms.Rotary(cos, sin), transform_b=transforms.Hadamard(2, axis=0))

@@ -1,5 +1,6 @@
 """Under torch.compile a call is one operator, in a graph with no breaks."""
 
+import argparse
 import collections
 import enum
 import functools
@@ -167,6 +168,7 @@ CAPTURES = {
     "getattr": lambda x: lambda acc: acc * getattr(x, "extra", 0),
     "a property": lambda x: lambda acc: acc * x.half,
     "a class": lambda x: lambda acc: acc + Settings.shift,
+    "a namespace": lambda x: lambda acc, held=argparse.Namespace(own=x): acc * held.own.extra,  # noqa: B008
     "a method": lambda x: x.scaled,
     "a module": Activation,
     "a NumPy scalar": lambda x: lambda acc: acc * ROOT,
@@ -187,8 +189,9 @@ def test_what_is_captured_behaves_as_it_does_eagerly(name, monkeypatch):
     assert not torch.equal(function(a, b), before)
 
 
-def test_a_captured_tensor_is_refused():
+def test_of_a_captured_tensor_only_the_shape_can_be_used():
     a, b, bias = drawn((5, 3), (3, 6), (6,))
+    check(lambda a, b: fg.matmul(a, b, epilogue=lambda acc: acc / bias.shape[0]), a, b)
     with pytest.raises(Exception, match="used a Tensor that it was not given"):
         check(lambda a, b: fg.matmul(a, b, epilogue=lambda acc: acc + bias), a, b)
 

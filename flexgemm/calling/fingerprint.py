@@ -50,14 +50,14 @@ def from_library(module: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def globals_read(code: types.CodeType) -> tuple[str, ...]:
+def _globals_read(code: types.CodeType) -> tuple[str, ...]:
     instructions = list(dis.get_instructions(code))
     if any(x.opname == "IMPORT_NAME" and not from_library(x.argval) for x in instructions):
         raise Volatile
     names = [x.argval for x in instructions if x.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
     if {"globals", "vars", "eval", "exec", "open", "__import__"} & {*names}:
         raise Volatile
-    nested = (name for inner in code.co_consts if isinstance(inner, types.CodeType) for name in globals_read(inner))
+    nested = (name for inner in code.co_consts if isinstance(inner, types.CodeType) for name in _globals_read(inner))
     return tuple(dict.fromkeys([*names, *nested]))
 
 
@@ -126,7 +126,7 @@ def _function(function: types.FunctionType, within: tuple[Any, ...]) -> object:
     except ValueError:  # a variable that has no value yet
         raise Volatile from None
     if not from_library(scope.get("__name__")):
-        used += [scope.get(name) for name in globals_read(code)]
+        used += [scope.get(name) for name in _globals_read(code)]
     if function.__defaults__ or function.__kwdefaults__ or function.__dict__:
         used += [
             function.__defaults__,

@@ -10,6 +10,7 @@ from .calls import Call, Hole
 from .frozen import Frozen
 from .program import Library
 from .recording import Recording
+from .tape import downstream
 
 
 def batched(frozen: Frozen, leaves: Sequence[Any], mapped: Sequence[bool], size: int, library: Library) -> Call | None:
@@ -35,7 +36,7 @@ def _takes_a_batch(recording: Recording, *, is_transform: bool) -> bool:
     recorder = recording.recorder
     if recording.block or any(type(x) is not Hole for x in recording.items):
         return False
-    if any(recorder.symbols[at].size > recorder.symbols[0].size for at in recording.results):
+    if any(recorder.symbols[at].size > recorder.symbols[0].size for at in downstream(recorder.steps, [0])):
         return False
     if is_transform and recorder[recording.results[0]].ndim != recorder[0].ndim:
         return False

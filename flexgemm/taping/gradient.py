@@ -78,7 +78,7 @@ def _backward(
             factor.add_to(program, product, of_acc[0]),
         )
         if (transform := product.fields.get(name)) is not None:
-            axis = transform.axis % len(factor.key)
+            axis = transform.axis % len(factor.key) if transform.block else 0
             parts, of_parts = (_blocks(program, y, transform.block, axis) for y in (x, gradient))
             firsts, holes = backwards[name].add_to(program, dict(enumerate(parts)), of_parts, product)
             found |= holes

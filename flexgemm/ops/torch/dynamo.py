@@ -4,6 +4,7 @@ Dynamo cannot trace a NumPy function of our symbols. So each argument is copied 
 its functions refer to. Those values are read through Dynamo, which guards them, and compiles anew if one changes.
 """
 
+import dis
 import enum
 import functools
 import inspect
@@ -20,7 +21,7 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, DictGetItemSource, GlobalSource
 from torch._dynamo.variables.base import AttributeMutationNew
 
-from ...calling.fingerprint import from_library, globals_read, is_users
+from ...calling.fingerprint import from_library, is_users
 from ...lang.arguments import rebuilt
 from ...taping.calls import Hole
 
@@ -95,9 +96,11 @@ class _Copier:
         x = x.realize()
         if isinstance(x, variables.NumpyNdarrayVariable):
             return _numpy_scalar(x)
+        if isinstance(x, variables.TensorVariable) and self._depth:  # a function may use its shape, but not its values
+            return torch.empty(self._attribute(x, "shape"), dtype=self._attribute(x, "dtype"), device="meta")
         if isinstance(x, variables.TensorVariable):
-            self.tensors += [] if self._depth else [x]
-            return torch.empty(0) if self._depth else Hole(len(self.tensors) - 1)  # tracing refuses a captured one
+            self.tensors.append(x)
+            return Hole(len(self.tensors) - 1)
         if isinstance(x, variables.SymNodeVariable):
             return x.evaluate_expr()
         if isinstance(x, variables.UserMethodVariable):
@@ -163,7 +166,7 @@ class _Copier:
         self.names.update(_names(code))
         source, found = GlobalSource(self.tracer.output.install_global_by_id("___flexgemm_scope", scope)), {}
         self._depth += 1
-        for name in (name for name in globals_read(code) if name in scope):
+        for name in sorted(scope.keys() & _globals_read(code)):
             variable = variables.VariableTracker.build(self.tracer, scope[name], DictGetItemSource(source, name))
             found[name] = self.copy(variable)
         self._depth -= 1
@@ -201,6 +204,11 @@ def _numpy_scalar(x: Any) -> Any:
         raise TypeError("under torch.compile, arrays must be tensors, and NumPy's scalars must be made outside")
     install_guard(argument.source.base.make_guard(GuardBuilder.EQUALS_MATCH))
     return np.asarray(argument.example.item(), str(argument.example.dtype).removeprefix("torch."))[()]
+
+
+def _globals_read(code: types.CodeType) -> set[str]:
+    own = {x.argval for x in dis.get_instructions(code) if x.opname == "LOAD_GLOBAL"}
+    return own.union(*(_globals_read(x) for x in code.co_consts if isinstance(x, types.CodeType)))
 
 
 def _names(code: types.CodeType) -> set[str]:
