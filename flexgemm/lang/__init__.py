@@ -14,7 +14,7 @@ from .control import comment, loop, loop_while, otherwise, when
 from .digits import digits
 from .instruction import Threads, in_place, instruction, out, vector
 from .isa.threads import block_count, block_index, lane_index, shuffle, sync_block, sync_warp, thread_index, warp_index
-from .kernel import Launch, configure, launch, start_early
+from .kernel import Launch, configure, launch, overlapped, start_early
 from .pairs import as_complex, as_dual
 from .pointer import Pointer
 from .shared import Padded, Swizzled, Tile, TileLayout, allocate, ceil_div, round_up
@@ -57,6 +57,7 @@ __all__ = [
     "loop_while",
     "otherwise",
     "out",
+    "overlapped",
     "round_up",
     "shuffle",
     "stack",

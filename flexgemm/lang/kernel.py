@@ -9,8 +9,9 @@ import attrs
 
 from . import builder, ir
 from .arguments import Argument, map_leaves, split
+from .control import when
 from .dtypes import u64
-from .isa.threads import await_earlier_kernels
+from .isa.threads import admit_later_kernels, await_earlier_kernels, block_index
 from .value import Value, fresh
 
 
@@ -27,6 +28,24 @@ def start_early() -> None:
     """
     builder.current().kernel.early = True
     await_earlier_kernels()
+
+
+@functools.cache
+def overlapped(function: Callable[..., None], independent: bool) -> Callable[..., None]:
+    """A kernel that starts early (sm_90). One that is `independent` of the last, itself overlapped, runs beside it.
+
+    It then waits only at its end, so that whatever waits for it has waited for both.
+    """
+
+    @functools.wraps(function)
+    def kernel(*arguments: Any) -> None:
+        builder.current().kernel.early = True
+        admit_later_kernels() if independent else await_earlier_kernels()
+        function(*arguments)
+        with when(independent and block_index() == 0):
+            await_earlier_kernels()
+
+    return kernel
 
 
 @attrs.frozen

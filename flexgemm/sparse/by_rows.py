@@ -82,7 +82,7 @@ class RowProduct:
         self.job = job = Job(a, b, analysis.words, self.mask, self.mask is not None, analysis.outlines)
         self.light_blocks = ceil_div(a.rows, BLOCK) if sum(self.lengths) < a.rows else 0
         self._run_teams(work, count_rows, job, counts)
-        work.run(count_light_rows, self.light_blocks, a, b, self.mask, job.outlines, counts)
+        work.run(count_light_rows, self.light_blocks, a, b, self.mask, job.outlines, counts, beside=any(self.lengths))
         if any(self.lengths):
             lists = Lists(self.lists.rows, self.lists.pitch, ledger.lengths(1))
             work.run(relist, ceil_div(a.rows, THREADS), job.outlines, a.rows, lists, self.sizes)
@@ -93,11 +93,12 @@ class RowProduct:
             self.pointers = prefix.pointers(index_type(self.entries, index))
 
     def _run_teams(self, work: Workshop, kernel: Callable[..., None], job: Job, *arguments: object) -> None:
-        """The largest first, for they take longest."""
+        """The largest first, for they take longest. The others run beside them."""
         for at in reversed(range(len(self.sizes))):
             if count := self.lengths[at]:
                 size, listed = self.sizes[at], self.lists.rows.part(at * self.lists.pitch, count)
-                work.run(kernel, ceil_div(count, size.teams), job, listed, count, size, *arguments)
+                beside = any(self.lengths[at + 1 :])
+                work.run(kernel, ceil_div(count, size.teams), job, listed, count, size, *arguments, beside=beside)
 
     def keep_pattern(self, work: Workshop) -> None:
         """So that later results find their columns there, and not from the terms."""
@@ -119,6 +120,7 @@ class RowProduct:
         if self.entries:
             job = Job(a, b, old.words, old.guide, old.is_masked, old.outlines)
             self._run_teams(work, fill_rows, job, c, arithmetic, self.deterministic)
-            work.run(fill_light_rows, self.light_blocks, a, b, self.mask, old.outlines, c, arithmetic)
+            light = a, b, self.mask, old.outlines, c, arithmetic
+            work.run(fill_light_rows, self.light_blocks, *light, beside=any(self.lengths))
         c.entries = min(self.entries, 2**31 - 1)
         return c

@@ -13,7 +13,7 @@ from ..interop import UNREADY, Framework, framework_of
 from ..interop.base import stream_handle
 from ..interop.mirror import FRAMEWORK as MIRRORS
 from ..interop.mirror import Mirror
-from ..lang import Pointer, Slot, launch
+from ..lang import Pointer, Slot, launch, overlapped
 from ..lang.arguments import rebuilt
 from ..lang.dtypes import DType, i32, u8
 
@@ -172,16 +172,17 @@ class Workshop:
         self.device.download(x.address, array := np.empty(x.length, x.dtype), self.stream)
         return array
 
-    def run(self, kernel: Callable[..., None], blocks: int, *arguments: Any) -> None:
-        """In the kernel, an int is an int32 and a vector is a `Pointer`."""
+    def run(self, kernel: Callable[..., None], blocks: int, *arguments: Any, beside: bool = False) -> None:
+        """In the kernel, an int is an int32 and a vector is a `Pointer`. It may run `beside` the last one."""
         if blocks:
-            key, words = [kernel, self.device], list[int]()
+            key, words = [kernel, self.device, beside], list[int]()
             _flatten(arguments, key, words)
             if (program := _programs.get(whole := tuple(key))) is None:
                 slots: list[Slot] = []
                 trees = [_slotted(x, slots) for x in arguments]
                 if len(_programs) >= MAX_PROGRAMS:
                     _programs.clear()
+                kernel = overlapped(kernel, beside) if self.device.target.has_tma else kernel
                 program = _programs[whole] = self.device.load([launch(kernel, Slot(len(slots), i32), *trees)])
             words.append(blocks)
             program(words, self.stream)

@@ -116,3 +116,8 @@ def await_earlier_kernels(threads: Threads) -> None:
 
     In the other order, kernels pile up several deep, and their blocks are spread unevenly over the SMs.
     """
+
+
+@instruction("griddepcontrol.launch_dependents;")
+def admit_later_kernels(threads: Any) -> None:
+    """Let the stream's next kernel start, once every block has come here. See `lang.overlapped`."""
