@@ -50,6 +50,25 @@ def test_masks_select_rows_and_new_arrays_are_copies():
     assert_same(traced(epilogue), epilogue(A.copy()))
 
 
+@pytest.mark.parametrize("axes", [(0, 0), (3, 2), (1,)])
+def test_a_transpose_needs_each_axis_once(axes):
+    with pytest.raises(ValueError, match=r"axis|axes"):
+        traced(lambda acc, x: acc + x.transpose(*axes), A)
+    assert_same(traced(lambda acc, x: acc + x.transpose(None) + x.transpose((-1, 0)), A), A + 2 * A.T)
+
+
+def test_a_vector_has_no_matrix_transpose_and_a_bool_is_no_index():
+    with pytest.raises(ValueError, match="ndim < 2"):
+        traced(lambda acc, x: acc + x.mT, A[0])
+    with pytest.raises(fg.TraceError, match="True or False"):
+        traced(lambda acc, x: acc + x[True], A[0])
+
+
+@pytest.mark.parametrize("power", [np.square, lambda x: x**2, lambda x: np.power(x, 3)])
+def test_powers_of_booleans_are_integers(power):
+    assert traced(lambda acc: power(acc > 0) + power(acc > 0)).tolist() == [[0, 2], [2, 0]]
+
+
 def test_integer_scalars_never_wrap():
     labels = np.uint8([255, 0])
     assert traced(np.less, 2**31, dtype="i4").all()

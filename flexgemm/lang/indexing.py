@@ -15,16 +15,23 @@ if TYPE_CHECKING:
     from .symbol import Symbol
 
 
+def spelled_out(key: tuple[Any, ...], ndim: int) -> tuple[Any, ...]:
+    """A sound key, with a whole slice for each axis that it leaves to `...` or leaves out."""
+    key = key if ... in key else (*key, ...)
+    at, skipped = key.index(...), ndim - sum(item is not None for item in key) + 1
+    return *key[:at], *[slice(None)] * skipped, *key[at + 1 :]
+
+
 def sliced(x: "Symbol", key: tuple[Any, ...]) -> tuple[dict[int, int], tuple[int, ...]]:
     """For a key of ints, slices, `None` and `...`: a node for each of `x`'s coordinates, and the result's shape."""
     if not all(item is None or item is ... or isinstance(item, int | np.integer | slice) for item in key):
         raise TraceError("a traced array cannot be indexed by a list or a NumPy array; pass it as an operand")
-    key = key if ... in key else (*key, ...)
+    if any(isinstance(item, bool) for item in key):
+        raise TraceError("a traced array cannot be indexed by True or False, which NumPy takes for a mask")
     shape = np.broadcast_to(0, x.shape)[key].shape  # NumPy checks the key
-    at, skipped = key.index(...), x.ndim - sum(item is not None for item in key) + 1
     old, new = iter(range(-x.ndim, 0)), iter(x.graph.indices(shape))
     coordinates: dict[int, int] = {}
-    for item in (*key[:at], *[slice(None)] * skipped, *key[at + 1 :]):
+    for item in spelled_out(key, x.ndim):
         if item is None:
             next(new)
             continue
@@ -37,6 +44,11 @@ def sliced(x: "Symbol", key: tuple[Any, ...]) -> tuple[dict[int, int], tuple[int
         start = picked.start if picked.start <= abs(picked.step) else Long(picked.start)  # a size is not compiled in
         coordinates[axis] = (position + start if start else position).node
     return coordinates, shape
+
+
+def permutation(axes: tuple[Any, ...], ndim: int) -> tuple[int, ...]:
+    """The order that `transpose(*axes)` asks for, with NumPy's checks: each axis has its own number for its extent."""
+    return tuple(np.broadcast_to(0, range(ndim)).transpose(*axes).shape)
 
 
 def gathered(x: "Symbol", index: Sequence["Symbol"]) -> "Symbol":

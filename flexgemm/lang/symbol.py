@@ -11,7 +11,7 @@ from .builder import TraceError
 from .dtypes import FLOATS, INTEGERS, PARTS, DType, boolean, i32, i64, u64
 from .formula import Node
 from .functions import Weak, promote, signature
-from .indexing import gathered, sliced
+from .indexing import gathered, permutation, sliced
 from .reductions import FUNCTIONS
 from .traced import Traced
 
@@ -237,17 +237,9 @@ class Symbol(Traced):
         return self._at({axis: self.graph.constant(0, i64) for axis in stretched}, shape)
 
     def transpose(self, *axes: Any) -> "Symbol":
-        order = [axis % self.ndim for axis in np.ravel(axes).tolist()] or list(range(self.ndim))[::-1]
+        order = permutation(axes, self.ndim)
         moved = {old - self.ndim: self.graph.coordinate(new - self.ndim) for new, old in enumerate(order)}
         return self._view(moved, [self.shape[axis] for axis in order])
-
-    @property
-    def T(self) -> "Symbol":
-        return self.transpose()
-
-    @property
-    def mT(self) -> "Symbol":
-        return self.transpose(*range(self.ndim - 2), -1, -2)
 
     def __getitem__(self, key: Any) -> "Symbol":
         """Slices, `None` and `...`; or one integer, traced or not, for every axis."""

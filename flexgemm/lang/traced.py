@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from . import dtypes
 from .builder import TraceError
-from .dtypes import FLOATS, PARTS, DType, f32, part
+from .dtypes import FLOATS, PARTS, DType, boolean, f32, i8, part
 from .functions import MEANINGS, promote
 
 
@@ -47,7 +47,7 @@ def _full_like(x: Any, value: Any, dtype: DTypeLike | None = None) -> Any:
 
 # Functions that are short formulas in the others, by NumPy's or SciPy's name.
 DERIVED: dict[str, Callable[..., Any]] = {
-    "square": lambda x: x * x,
+    "square": lambda x: x.converted(i8) if x.dtype == boolean else x * x,
     "reciprocal": lambda x: (1 / x).converted(x.dtype),
     "fabs": lambda x: abs(x * 1.0),
     "conjugate": lambda x: x.conjugate(),
@@ -94,6 +94,9 @@ class Traced(NDArrayOperatorsMixin):
     def astype(self, dtype: DTypeLike) -> Any:
         raise NotImplementedError
 
+    def transpose(self, *axes: Any) -> Self:
+        raise NotImplementedError
+
     def converted(self, dtype: DType) -> Any:
         """`astype`, where that is a detail of some function and not the user's choice."""
         return self.astype(dtype)
@@ -126,6 +129,16 @@ class Traced(NDArrayOperatorsMixin):
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def T(self) -> Self:
+        return self.transpose()
+
+    @property
+    def mT(self) -> Self:
+        if self.ndim < 2:
+            raise ValueError("matrix transpose with ndim < 2 is undefined")
+        return self.transpose(*range(self.ndim - 2), -1, -2)
+
     def conjugate(self) -> Any:
         return +self
 
@@ -142,7 +155,7 @@ class Traced(NDArrayOperatorsMixin):
             given = f" with {', '.join(options)}=" if options else ""
             raise TraceError(f"{name}{given} cannot be traced; use arithmetic, comparisons, np.where and ufuncs")
         exponent = operands[-1] if name == "power" else None
-        if type(exponent) is int and 1 <= exponent <= 4:
+        if type(exponent) is int and 1 <= exponent <= 4 and operands[0].dtype != boolean:
             return functools.reduce(np.multiply, [operands[0]] * (exponent - 1), operands[0].copy())
         return self.apply(name, *operands)
 

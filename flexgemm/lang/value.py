@@ -61,10 +61,6 @@ class Value(Traced):
     def transpose(self, *axes: int) -> "Value":
         return self._arranged(self.ref.index.transpose(*axes))
 
-    @property
-    def T(self) -> "Value":
-        return self.transpose()
-
     def broadcast_to(self, shape: tuple[int, ...]) -> "Value":
         return self._arranged(np.broadcast_to(self.ref.index, shape))
 

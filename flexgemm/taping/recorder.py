@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 from ..lang import Slot, Tensor, TraceError
 from ..lang.digits import Digit
 from ..lang.dtypes import DType
+from ..lang.indexing import permutation, spelled_out
 from ..lang.reductions import FUNCTIONS
 from ..lang.symbol import Symbol
 from ..lang.traced import Traced
@@ -201,16 +202,7 @@ class Recorded(Traced):
         return self.graph._aligned(self, len(wanted)).then("stretched", wanted)
 
     def transpose(self, *axes: Any) -> "Recorded":
-        order = np.ravel(axes).tolist() or range(self.ndim)[::-1]
-        return self.then("transposed", tuple(axis % self.ndim - self.ndim for axis in order))
-
-    @property
-    def T(self) -> "Recorded":
-        return self.transpose()
-
-    @property
-    def mT(self) -> "Recorded":
-        return self.transpose(*range(self.ndim - 2), -1, -2)
+        return self.then("transposed", tuple(axis - self.ndim for axis in permutation(axes, self.ndim)))
 
     def __getitem__(self, key: Any) -> "Recorded":
         key = key if isinstance(key, tuple) else (key,)
@@ -221,10 +213,8 @@ class Recorded(Traced):
 
 
 def _spelled(key: tuple[Any, ...], shape: Sequence[int]) -> Key:
-    key = key if ... in key else (*key, ...)
-    at, skipped, extents = key.index(...), len(shape) - sum(item is not None for item in key) + 1, iter(shape)
-    items: list[Any] = []
-    for item in (*key[:at], *[slice(None)] * skipped, *key[at + 1 :]):
+    extents, items = iter(shape), list[Any]()
+    for item in spelled_out(key, len(shape)):
         extent = 0 if item is None else int(next(extents))
         items.append(None if item is None else WHOLE if item == slice(None) else Part(range(extent)[item], extent))
     return tuple(items)

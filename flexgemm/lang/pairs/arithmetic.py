@@ -152,10 +152,10 @@ class DualArray(Traced):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(name)
-        if name in ("T", "mT", "real", "imag"):
+        if name in ("real", "imag"):
             return each(operator.attrgetter(name), self)
-        if name in ("copy", "transpose", "conj"):
-            return lambda *axes: each(operator.methodcaller(name, *axes), self)
+        if name in ("copy", "conj"):
+            return lambda: each(operator.methodcaller(name), self)
         return lambda *operands, **options: self._call(name, (self, *operands), options)
 
     def __getitem__(self, key: Any) -> Any:
@@ -166,6 +166,9 @@ class DualArray(Traced):
 
     def astype(self, dtype: DTypeLike, copy: bool = True) -> Any:
         return converted(self, np.dtype(dtype))
+
+    def transpose(self, *axes: Any) -> Any:
+        return each(operator.methodcaller("transpose", *axes), self)
 
     def broadcast_to(self, shape: Sequence[int]) -> Any:
         return each(lambda part: np.broadcast_to(part, shape, subok=True), self)
