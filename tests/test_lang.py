@@ -129,6 +129,14 @@ def test_indices_outside_a_tensor_read_zero_and_write_nothing():
     assert y.tolist() == [100] * 4 + [101, 102, 103] + [100] * 3
 
 
+def test_a_part_of_a_complex_choice_is_printed_whole():
+    def kernel(x, y):
+        t = lang.thread_index()
+        y[t] = np.where(t > 0, x[t], x[t + 1]).real
+
+    assert compiles(kernel, np.zeros(32, "c8"), np.zeros(32, "f4"))
+
+
 def _escapes(x):
     with when(lang.thread_index() < 3):
         inner = x[0]

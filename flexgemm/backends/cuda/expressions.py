@@ -135,8 +135,8 @@ def literal(value: np.ndarray | np.generic) -> str:
 
 
 def bare(code: str) -> str:
-    """Without its outermost parentheses. Every expression printed here is a name, a call, or wholly enclosed."""
-    return code[1:-1] if code.startswith("(") else code
+    """Without its outermost parentheses. Every expression here is a name, a call, wholly enclosed, or a member."""
+    return code[1:-1] if code.startswith("(") and code.endswith(")") else code
 
 
 def expression(
