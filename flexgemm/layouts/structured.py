@@ -46,6 +46,8 @@ class Diagonal(_Band):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        if not self.values.shape:
+            raise ValueError("Diagonal needs a vector, not a scalar")
         return (*self.values.shape, self.values.shape[-1])
 
     @property
@@ -65,7 +67,9 @@ class Triangular(_Band):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(self.matrix.shape)
+        if len(shape := tuple(map(int, self.matrix.shape))) < 2:
+            raise ValueError(f"Triangular needs a matrix, not an array of shape {shape}")
+        return shape
 
     @property
     def widths(self) -> tuple[int, int]:
@@ -89,7 +93,9 @@ class Banded(_Band):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        count, n = self.bands.shape
+        if len(shape := tuple(map(int, self.bands.shape))) != 2:
+            raise ValueError(f"Banded needs a matrix of bands, not an array of shape {shape}")
+        count, n = shape
         if min(self.below, self.above) < 0 or count != self.below + self.above + 1:
             raise ValueError(f"Banded has {count} bands, not {self.below} below, {self.above} above and the diagonal")
         return n, n

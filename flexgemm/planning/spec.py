@@ -44,6 +44,8 @@ def named_dtype(value: Any, name: str) -> DType:
 
 def _out_dtype(value: Any) -> Any:
     if isinstance(value, tuple):
+        if not value:
+            raise ValueError("out_dtype must have a type for each result, but it is empty")
         return tuple(map(_out_dtype, value))
     return None if value is None else named_dtype(value, "out_dtype")
 
