@@ -54,7 +54,7 @@ def read_ahead(
     dealt = arange(0, placement.shape[1], width)[:, None] + arange(ceil_div(width, WARP)) * WARP
 
     def registers(number: int, kind: type[Held]) -> float:
-        axes, tensor = formula.axes(number), formula.arguments[formula.nodes[number].detail]
+        axes, tensor = formula.axes(number), formula.tensor(number)
         if kind is Dealt:
             return float(dealt.size * ceil_div(tensor.dtype.itemsize, 4))
         paired = tensor.whole and along in axes and run > 1 and tensor.is_contiguous_along(max(along, -tensor.ndim))
@@ -65,7 +65,7 @@ def read_ahead(
         i, j = placement.coordinates()
         offsets: Any = (0, placement.origin[1] + lane_index() + dealt) if kind is Dealt else (i, j)
         index = [origin + x for origin, x in zip(work.origin, offsets, strict=True)][:: 1 if along == -1 else -1]
-        read = attrs.evolve(formula, outputs=(number,))
+        read = formula.giving(number)
         return kind(number, *read((*work.problem, *index), run=(along, 1 if kind is Dealt else run)))
 
     lines = [number for number in reads if formula.axes(number) & {-1, -2} != {-1, -2}]

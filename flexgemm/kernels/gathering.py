@@ -59,7 +59,7 @@ class Gathered(RouteIn):
 
     @property
     def _reading(self) -> Formula:
-        return attrs.evolve(self.formula, outputs=tuple(self.formula.free_reads))
+        return self.formula.giving(*self.formula.free_reads)
 
     def _runs(self, i: Value, j: Value) -> tuple[Any, Any]:
         """The coordinates of the vectors' elements."""

@@ -14,11 +14,11 @@ import attrs
 import numpy as np
 
 from .arguments import Long, Size
-from .dtypes import NARROW_FLOATS, DType, f32, i32, i64, u32, unsigned
+from .dtypes import DType, i32, i64
+from .evaluation import evaluate
 from .functions import MEANINGS
-from .isa.approximate import EXPONENTIALS, approximate_divide, exponential, flushing_reciprocal, negligible_exponential
 from .tensor import Tensor
-from .value import Value, apply, as_value, pair
+from .value import Value, as_value
 
 _WEIGHTS = {
     **dict.fromkeys(("divide", "sqrt", "exp", "exp2", "read", "digit"), 6),
@@ -28,7 +28,6 @@ _WEIGHTS = {
     **dict.fromkeys(("arcsin", "arccos", "arctan", "arctan2", "arcsinh", "arccosh", "arctanh"), 40),
 }
 _LINEAR: dict[str, Any] = {"add": operator.add, "subtract": operator.sub, "negative": operator.neg, "cast": int}
-_WRAPPING = ("add", "subtract", "multiply", "negative")  # C's ints need not wrap; NumPy's do
 
 
 class Node(NamedTuple):
@@ -43,6 +42,14 @@ class Node(NamedTuple):
     dtype: DType
     args: tuple[int, ...] = ()
     detail: Any = None
+
+    @property
+    def value(self) -> Any:
+        """Of a constant."""
+        return np.frombuffer(self.detail, self.dtype)[0]
+
+    def is_coordinate(self, axis: int) -> bool:
+        return self.op == "coordinate" and self.detail == axis
 
 
 def needed(nodes: Sequence[Node], roots: Iterable[int]) -> list[int]:
@@ -75,7 +82,15 @@ class Formula:
         return tuple(self.nodes[output].dtype for output in self.outputs)
 
     def only(self, output: int, count: int = 1) -> "Formula":
-        return attrs.evolve(self, outputs=self.outputs[output : output + count])
+        return self.giving(*self.outputs[output : output + count])
+
+    def giving(self, *nodes: int) -> "Formula":
+        """With these nodes as its outputs."""
+        return Formula(self.nodes, nodes, self.arguments)
+
+    def tensor(self, read: int) -> Any:
+        """The array that a node reads."""
+        return self.arguments[self.nodes[read].detail]
 
     def transposed(self, order: Sequence[int]) -> "Formula":
         """As `np.transpose`, for axes that are counted from the end."""
@@ -112,13 +127,14 @@ class Formula:
 
         Those of `digits` depend on the sizes, and count only if they are asked for.
         """
-        coordinate, length = Node("coordinate", i64, (), axis), 0
+        length = 0
         for node in (self.nodes[number] for number in needed(self.nodes, self.outputs)):
-            if coordinate in (operands := [self.nodes[arg] for arg in node.args]):
+            operands = [self.nodes[arg] for arg in node.args]
+            if any(x.is_coordinate(axis) for x in operands):
                 divides = node.op == "floor_divide" and operands[1].op == "constant"
                 step = self.arguments[node.detail].step if digits and node.op == "digit" else 1
-                length = math.gcd(length, max(int(np.frombuffer(operands[1].detail, i64)[0]), 1) if divides else step)
-        return 1 if any(self.nodes[output] == coordinate for output in self.outputs) else length
+                length = math.gcd(length, max(int(operands[1].value), 1) if divides else step)
+        return 1 if any(self.nodes[output].is_coordinate(axis) for output in self.outputs) else length
 
     def nearest_axis(self, among: Iterable[int]) -> int | None:
         """The coordinate along which neighbours are nearest in the largest array that is read, if that is clear."""
@@ -159,7 +175,7 @@ class Formula:
             elif op in ("coordinate", "accumulator"):
                 value = (coordinates if op == "coordinate" else accumulators)[detail]
             elif op == "constant":
-                value = np.frombuffer(detail, dtype)[0]
+                value = self.nodes[number].value
             elif op in MEANINGS:
                 value = MEANINGS[op](*(values[arg] for arg in args))
             else:
@@ -210,7 +226,7 @@ class Formula:
             elif op == "coordinate":
                 form = [int(axis == detail) for axis in (*range(-rank, 0), None)]
             elif op == "constant":
-                form = [*[0] * rank, int(np.frombuffer(detail, dtype)[0])]
+                form = [*[0] * rank, int(self.nodes[number].value)]
             elif op == "argument" and isinstance(self.arguments[detail], Size | Long):
                 form = [*[0] * rank, int(self.arguments[detail])]
             elif dtype == i64 and op in _LINEAR:
@@ -240,62 +256,7 @@ class Formula:
         values = self._evaluate(node.args, coordinates, (), (-1, 1))
         return self.arguments[node.detail], [values[arg] for arg in node.args]
 
-    def _evaluate(
-        self, roots: Iterable[int], coordinates: Sequence[Any], accumulators: Sequence[Value], run: tuple[int, int]
-    ) -> dict[int, Any]:
-        values: dict[int, Any] = {}
-        value: Any
+    def _evaluate(self, roots: Iterable[int], *inputs: Any) -> dict[int, Any]:
+        """An accumulator's index is not worked out: the kernel has just that element."""
         nodes = [node._replace(args=()) if node.op == "accumulator" else node for node in self.nodes]
-        # What ends in 16 bits or fewer cannot show an error in the last bits of a float32.
-        is_epilogue = any(node.op == "accumulator" and node.args for node in self.nodes)
-        approximate = is_epilogue and all(dtype in NARROW_FLOATS for dtype in self.dtypes)
-        for number in needed(nodes, roots):
-            op, dtype, args, detail = node = nodes[number]
-            operands = [values[arg] for arg in args]
-            if op == "coordinate":
-                value = as_value(coordinates[detail], dtype)
-            elif op == "constant":
-                value = np.frombuffer(detail, dtype).reshape(())
-            elif op == "accumulator":
-                value = accumulators[detail]
-            elif op == "argument":
-                value = self.arguments[detail]
-            elif op == "read":
-                value = self._read(node, operands, *run)
-            elif op == "cast":
-                value = as_value(operands[0], dtype)
-            elif op == "digit":
-                value = self.arguments[detail](as_value(operands[0], u32)).astype(dtype)
-            elif op == "pair":
-                value = pair(dtype, *operands)
-            elif op in ("real", "imag"):
-                value = getattr(operands[0], op)
-            elif op in _WRAPPING and dtype in (i32, i64):
-                value = apply(op, *(x.view(unsigned(dtype.itemsize)) for x in operands)).view(dtype)
-            elif approximate and dtype == f32 and op in EXPONENTIALS:
-                value = exponential(op, *operands)
-            elif approximate and dtype == f32 and op == "divide":
-                value = self._quotient(node, values)
-            else:
-                value = apply(op, *operands)
-            values[number] = value
-        return values
-
-    def _quotient(self, node: Node, values: dict[int, Any]) -> Any:
-        """Most activations divide by `1 + exp(x)`, which needs no care for tiny divisors."""
-        numerator, divisor = values[node.args[0]], self.nodes[node.args[1]]
-        for one, power in (divisor.args, divisor.args[::-1]) if divisor.op == "add" else ():
-            if self.nodes[one].op == "constant" and values[one] == 1 and self.nodes[power].op in EXPONENTIALS:
-                name, (x,) = self.nodes[power].op, self.nodes[power].args
-                return numerator * flushing_reciprocal(1 + negligible_exponential(name, values[x]))
-        return approximate_divide(numerator, values[node.args[1]])
-
-    def _read(self, node: Node, index: list[Any], axis: int, run: int) -> Value:
-        tensor: Tensor = self.arguments[node.detail]
-        varying = [at for at, position in enumerate(index) if np.shape(position)[-1:] > (1,)]
-        at = varying[0] if len(varying) == 1 and tensor.is_contiguous_along(varying[0]) else None
-        if at is None or run == 1 or self.nodes[node.args[at]] != Node("coordinate", i64, (), axis):
-            return tensor[tuple(index)]
-        run = min(run, 16 // tensor.dtype.itemsize)
-        runs = tensor.read_runs([*index[:at], index[at][..., ::run], *index[at + 1 :]], at, run)
-        return runs.reshape(*runs.shape[:-2], -1)
+        return evaluate(self, needed(nodes, roots), *inputs)

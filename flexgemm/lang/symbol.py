@@ -96,8 +96,7 @@ class Symbol(Traced):
         if dtype != node.dtype and (dtype in PARTS or node.dtype in PARTS):
             return int(pairs.converted(self, dtype).node)
         if node.op == "constant":
-            value = np.frombuffer(node.detail, node.dtype)[0]
-            return self.graph.constant(int(value) if self.weak and node.dtype in INTEGERS else value, dtype)
+            return self.graph.constant(int(node.value) if self.weak and node.dtype in INTEGERS else node.value, dtype)
         return self.node if dtype == node.dtype else self.graph.add(Node("cast", dtype, (self.node,)))
 
     def _type(self, function: str, others: Sequence["Symbol"]) -> DType | Weak:
@@ -114,7 +113,7 @@ class Symbol(Traced):
 
     def _fits(self, dtype: DType) -> bool:
         node = self.graph.nodes[self.node]
-        return node.op == "constant" and abs(int(np.frombuffer(node.detail, node.dtype)[0])) <= np.iinfo(dtype).max
+        return node.op == "constant" and abs(int(node.value)) <= np.iinfo(dtype).max
 
     def apply(self, function: str, *operands: Any) -> "Symbol":
         symbols = [self.graph.symbol(x) for x in operands]
@@ -212,11 +211,8 @@ class Symbol(Traced):
         """With these nodes in place of its coordinates, by axis."""
 
         def substituted(node: Node) -> Node:
-            return (
-                self.graph.nodes[coordinates[node.detail]]
-                if node.op == "coordinate" and node.detail in coordinates
-                else node
-            )
+            is_moved = node.op == "coordinate" and node.detail in coordinates
+            return self.graph.nodes[coordinates[node.detail]] if is_moved else node
 
         node = self.graph.rewrite(self.node, substituted, tuple(coordinates.items())) if coordinates else self.node
         return Symbol(self.graph, node, shape, weak=self.weak, final=self.final)

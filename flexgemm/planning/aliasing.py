@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
-import attrs
 import numpy as np
 
 from ..lang import Tensor
@@ -62,7 +61,7 @@ class Hazard:
 def _reads(formula: Formula) -> Iterator[tuple[Tensor, Formula]]:
     for number, node in enumerate(formula.nodes):
         if node.op == "read":
-            yield formula.arguments[node.detail], attrs.evolve(formula, outputs=(number,))
+            yield formula.tensor(number), formula.giving(number)
 
 
 def _pattern(view: Tensor | None) -> object:

@@ -95,7 +95,7 @@ class Feed:
         route = Gathered(layouts, formula, tuple(map(Size, shape)))
         if schedule.vector == 1 or self.is_coarse:
             return route
-        arrays = [formula.arguments[formula.nodes[number].detail] for number in formula.free_reads]
+        arrays = list(map(formula.tensor, formula.free_reads))
         whole = self.inner == matrix.inner and all(x.whole for x in arrays)
         if (array := zero_keeping_source(formula, matrix.shape)) is not None:
             whole = vector_bytes(array, self.inner) == 16 and shape[self.inner] * array.dtype.itemsize % 16 == 0

@@ -77,7 +77,7 @@ class Matrix:
             return self.codes if self.coarse and self.coarse.block >= 16 else None
         reads = [number for number, node in enumerate(self.formula.nodes) if node.op == "read"]
         for number in reads if len(self.formula.outputs) == 1 else ():
-            view = attrs.evolve(self.formula, outputs=(number,)).view(self.shape)
+            view = self.formula.giving(number).view(self.shape)
             if view is not None and view.size and Boxes.of(view, self.inner, (1, 1)):
                 return Source(view, self.formula.given([number], 0))
         return None

@@ -2,8 +2,6 @@
 
 import math
 
-import attrs
-
 from ..backends import Target
 from ..kernels.boxes import vector_bytes
 from ..kernels.routes_in import AsyncIn, TmaIn
@@ -143,7 +141,7 @@ def staged(problem: Problem, schedule: Schedule, width: int) -> Staged | None:
     if schedule.core != "wgmma" or schedule.pingpong or problem.operator.rounds > 1 or problem.groups:
         return None
     for node in formula.free_reads:
-        view = attrs.evolve(formula, outputs=(node,)).view(problem.shape)
+        view = formula.giving(node).view(problem.shape)
         if view is None or min(view.shape[-2:]) == 1 or 0 in view.strides[-2:]:
             continue
         view = view.mT if schedule.swap else view

@@ -16,12 +16,12 @@ def run_bytes(formula: Formula, shape: Sequence[int], axis: int) -> int:
     read = formula.nodes[formula.outputs[0]]
     if read.op != "read" or 0 in shape:
         return 0
-    tensor, coordinate = formula.arguments[read.detail], Node("coordinate", i64, (), axis)
+    tensor = formula.arguments[read.detail]
     for at, index in enumerate(read.args):
-        along, step, count = formula.mode(index) or (formula.nodes[index] == coordinate and axis, 1, shape[axis])
+        along, step, count = formula.mode(index) or (formula.nodes[index].is_coordinate(axis) and axis, 1, shape[axis])
         if (along, step, tensor.strides[at]) != (axis, 1, 1):
             continue
-        others = attrs.evolve(formula, outputs=read.args[:at] + read.args[at + 1 :])
+        others = formula.giving(*read.args[:at], *read.args[at + 1 :])
         pitches = (s for other, s in enumerate(tensor.strides) if other != at and tensor.shape[other] > 1)
         length = math.gcd(count, tensor.shape[at], others.block(axis, digits=True), *pitches)
         return math.gcd(16, tensor.pointer.residue, length * tensor.dtype.itemsize)
@@ -43,7 +43,7 @@ def zero_keeping_source(formula: Formula, shape: Sequence[int]) -> Tensor | None
         return None
     with np.errstate(all="ignore"):
         zeros = rest.on_host((), [np.zeros((), dtype)])
-    return None if zeros is None or any(zeros) else attrs.evolve(formula, outputs=tuple(reads)).view(shape)
+    return None if zeros is None or any(zeros) else formula.giving(*reads).view(shape)
 
 
 def by_modes(formula: Formula, shape: Sequence[int], planes: Sequence[Tensor]) -> tuple[Formula, list[Tensor]]:
@@ -54,7 +54,7 @@ def by_modes(formula: Formula, shape: Sequence[int], planes: Sequence[Tensor]) -
     nodes, live, first = list(formula.nodes), needed(formula.nodes, formula.outputs), planes[0]
     axes: list[tuple[list[int], int, int, int]] = []  # the nodes that stand for it, its old axis, step and extent
     for axis in range(-first.ndim, 0):
-        own = [number for number in live if nodes[number] == Node("coordinate", i64, (), axis)]
+        own = [number for number in live if nodes[number].is_coordinate(axis)]
         modes = {number: formula.mode(number) for number in live if set(own) & set(nodes[number].args)}
         chain = sorted({mode for mode in modes.values() if mode}, reverse=True)
         steps = [math.prod(count for *_, count in chain[at + 1 :]) for at in range(len(chain))]
