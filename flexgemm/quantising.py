@@ -3,12 +3,11 @@
 from typing import Any
 
 import attrs
-import ml_dtypes
 import numpy as np
 
 from .interop import framework_for
 from .lang import ceil_div
-from .lang.dtypes import HALVES, f32, i32, u8
+from .lang.dtypes import HALVES, f32, finfo, i32, u8
 from .layouts.quantised import CHUNK, Quantised, code_place
 
 
@@ -37,7 +36,7 @@ def quantise(weights: Any, bits: int = 4, group: int | None = 128, axis: int = -
     steps = np.where(scales == 0, 1, scales.astype(f32))
     zeros = np.rint(-low / steps)
     codes = np.zeros((*x.shape[:-1], ceil_div(length * bits, CHUNK) * CHUNK // bits), "u4")
-    largest = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
+    largest = float(finfo(dtype).max)
     reach = np.minimum(largest / steps.astype(float), top) // 1  # further levels overflow
     levels = np.clip(np.rint(x / steps[..., owners]), -reach[..., owners], reach[..., owners])
     codes[..., :length] = np.clip(levels + zeros[..., owners], 0, top)

@@ -4,14 +4,13 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
 from .epilogues import Epilogue
 from .kernels.schedule import Schedule
 from .lang import round_up
-from .lang.dtypes import FLOATS, PARTS
+from .lang.dtypes import FLOATS, PARTS, finfo
 from .operators import Operator
 from .reference import leaves
 from .spec import Gemm
@@ -66,6 +65,6 @@ def _compare(result: np.ndarray, expected: np.ndarray, where: str) -> None:
     """Floats may be off by one unit of their own type, and by 16 units of the arithmetic's at the largest element."""
     if result.dtype not in FLOATS:
         return np.testing.assert_array_equal(result, expected, where, strict=True)
-    unit, largest = float(ml_dtypes.finfo(result.dtype).eps), np.abs(expected[np.isfinite(expected)]).max(initial=0)  # type: ignore[no-untyped-call]
+    unit, largest = float(finfo(result.dtype).eps), np.abs(expected[np.isfinite(expected)]).max(initial=0)
     slack = 16 * min(unit, 2**-23) * float(largest)
     np.testing.assert_allclose(result.astype(float), expected.astype(float), unit, slack, err_msg=where, strict=True)

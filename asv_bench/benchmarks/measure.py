@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import math
-import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -115,18 +114,11 @@ def _by_the_clock(contenders: dict[str, Callable[[], Any]]) -> dict[str, float]:
 
 
 def race(timers: dict[str, Timer], rounds: int = ROUNDS) -> dict[str, float]:
-    """Medians, with the contenders taking turns in alternating order.
+    """The tuner's `medians`, with the contenders taking turns in alternating order."""
+    from flexgemm.tuning.search import medians
 
-    At its power limit a GPU's clock jumps by 15% from moment to moment, and plain medians can fall on either side of a
-    jump. So each time is taken relative to its own round's mean, and scaled back by the median of those means.
-    """
     samples = [{name: timers[name]() for name in list(timers)[:: -1 if turn % 2 else 1]} for turn in range(rounds)]
-    means = [statistics.fmean(sample.values()) for sample in samples]
-    return {
-        name: statistics.median(sample[name] / mean for sample, mean in zip(samples, means, strict=True))
-        * statistics.median(means)
-        for name in timers
-    }
+    return dict(zip(timers, medians([[sample[name] for name in timers] for sample in samples]), strict=True))
 
 
 def measure(case: Case) -> dict[str, float]:

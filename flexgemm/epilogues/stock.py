@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import attrs
-import ml_dtypes
 import numpy as np
 
 from ..component import Array, Operand
@@ -106,7 +105,7 @@ class Quantise(Epilogue):
         wide = acc * 1.0  # an integer product could wrap
         scaled, amax = wide * self.scale, np.abs(wide).max() if acc.size else np.abs(wide).sum()
         if self.dtype in dtypes.FLOATS:
-            largest = float(ml_dtypes.finfo(self.dtype).max)  # type: ignore[no-untyped-call]
+            largest = float(dtypes.finfo(self.dtype).max)
             return np.clip(scaled, -largest, largest).astype(self.dtype), amax
         limits, scaled = np.iinfo(self.dtype), np.rint(scaled)
         within = np.maximum(scaled, limits.min).astype(self.dtype)  # the largest integer may not be a float at all

@@ -19,6 +19,11 @@ def vector_bytes(tensor: Tensor, inner: int) -> int:
     return math.gcd(16, tensor.pointer.residue, *(pitch * tensor.dtype.itemsize for pitch in pitches))
 
 
+def is_whole(tensor: Tensor, inner: int) -> bool:
+    """Whether such rows are made of aligned 16-byte vectors."""
+    return vector_bytes(tensor, inner) == 16 and tensor.shape[inner - 2] * tensor.dtype.itemsize % 16 == 0
+
+
 @attrs.frozen
 class Boxes:
     """A batch of matrices as TMA sees it. However many axes the batch has, they become one: its strides' divisor.

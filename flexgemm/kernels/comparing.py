@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from .. import lang
 from ..lang import Tensor, Value, as_value, loop, variable
-from ..lang.dtypes import FLOATS, f64, i64, u32
+from ..lang.dtypes import FLOATS, f64, finfo, i64, u32
 
 THREADS = 256
 SLACK = 2**-10  # of the largest element, for methods whose sums are inexact even on such data
@@ -41,7 +40,7 @@ def compare(x: Tensor, y: Tensor, findings: Tensor) -> None:
         ours, theirs, difference = x[i], y[i], np.inf
         same = (ours == theirs) | (ours != ours) & (theirs != theirs)
         if x.dtype in FLOATS:
-            size, unit = abs(theirs.astype(f64)), float(ml_dtypes.finfo(x.dtype).eps)  # type: ignore[no-untyped-call]
+            size, unit = abs(theirs.astype(f64)), float(finfo(x.dtype).eps)
             difference = abs(ours.astype(f64) - theirs) - unit * size
             largest[...] = np.maximum(largest, np.where(np.isfinite(size), size, 0))
         excess[...] = np.maximum(excess, np.where(same, 0, difference))

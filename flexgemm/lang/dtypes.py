@@ -66,6 +66,16 @@ def like(dtype: DType, parts: DType) -> DType:
     return next((pairs[parts] for pairs in (COMPLEX, DUAL) if dtype in pairs.values()), parts)
 
 
+def working(dtype: DType) -> DType:
+    """The type that arithmetic on it is done in: narrow floats, alone or as parts, become float32."""
+    return like(dtype, f32) if part(dtype) in NARROW_FLOATS else dtype
+
+
+def finfo(dtype: DType) -> Any:
+    """`np.finfo`, for the narrow floats too."""
+    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+
+
 def name(dtype: DType) -> str:
     return f"dual {PARTS[dtype]}" if is_dual(dtype) else str(dtype)
 

@@ -11,7 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from . import dtypes
 from .arguments import Long
 from .builder import TraceError
-from .dtypes import FLOATS, NARROW_FLOATS, PARTS, DType, boolean, f32, f64, i32, i64, u64
+from .dtypes import FLOATS, PARTS, DType, boolean, f32, f64, i32, i64, u64
 from .functions import promote
 from .monoids import ArgExtreme, ExtremeTangent, LogSumExp, LogSumExpTangent, Monoid, Norm
 from .tensor import Tensor
@@ -42,14 +42,14 @@ def _reduce(
         raise ValueError(f"an empty axis has no {monoid.ufunc.__name__}")
     long, repeatable = [at for at in axes if x.shape[at] > 1], not isinstance(monoid, ArgExtreme | ExtremeTangent)
     if len(long) > 1 and count > MANY and repeatable and not x.graph.uses_accumulator(x):
-        rows = _reduce(x.astype(dtype), monoid, f32 if dtype in NARROW_FLOATS else dtype, long[-1], keepdims=True)
+        rows = _reduce(x.astype(dtype), monoid, dtypes.working(dtype), long[-1], keepdims=True)
         return _reduce(rows, monoid, rows.dtype, axis, keepdims, dtype)
     coordinates, position = x.graph.indices(x.shape), x.constant(0)
     for order, at in enumerate(axes):
         position = position * Long(x.shape[at]) + coordinates[at] if order else coordinates[at]
     reach = count * (1 if len(axes) == 1 else 512)  # a tile's padding has positions too, which must not wrap
     position = position.astype(i32 if reach < 2**31 - 2**16 else i64).broadcast_to(x.shape)
-    terms = monoid.lift(x.astype(dtype).astype(f32 if dtype in NARROW_FLOATS else dtype), position)
+    terms = monoid.lift(x.astype(dtype).astype(dtypes.working(dtype)), position)
     shape = tuple(1 if at in axes else extent for at, extent in enumerate(x.shape))
     kept = x.graph.derive(result or dtype, shape, monoid, tuple(terms))
     return kept if keepdims else kept[tuple(0 if at in axes else slice(None) for at in range(x.ndim))].copy()

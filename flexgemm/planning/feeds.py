@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-from ..kernels.boxes import vector_bytes
+from ..kernels.boxes import is_whole
 from ..kernels.coarse import Coarse
 from ..kernels.gathering import Gathered
 from ..kernels.group import grid
@@ -98,7 +98,7 @@ class Feed:
         arrays = list(map(formula.tensor, formula.free_reads))
         whole = self.inner == matrix.inner and all(x.whole for x in arrays)
         if (array := zero_keeping_source(formula, matrix.shape)) is not None:
-            whole = vector_bytes(array, self.inner) == 16 and shape[self.inner] * array.dtype.itemsize % 16 == 0
+            whole = is_whole(array, self.inner)
             rest = attrs.evolve(formula.given(formula.free_reads, 0), arguments=())
             route = attrs.evolve(route, formula=rest, array=attrs.evolve(array.generalised(self.inner), whole=whole))
         read, made = [x.dtype.itemsize for x in arrays], [x.dtype.itemsize for x in layouts]

@@ -3,7 +3,7 @@
 import math
 
 from ..backends import Target
-from ..kernels.boxes import vector_bytes
+from ..kernels.boxes import is_whole
 from ..kernels.routes_in import AsyncIn, TmaIn
 from ..kernels.routes_out import PredicatedOut, TmaOut
 from ..kernels.schedule import Schedule
@@ -92,8 +92,8 @@ def cuts_boxes(problem: Problem, schedule: Schedule, side: int) -> bool:
 
 def has_whole_rows(result: Matrix) -> bool:
     """Whether they are made of aligned 16-byte vectors."""
-    (view,), length = result.views, result.shape[result.inner - 2]
-    return view is not None and vector_bytes(view, result.inner) == 16 and length * view.dtype.itemsize % 16 == 0
+    (view,) = result.views
+    return view is not None and is_whole(view, result.inner)
 
 
 def _route_out(result: Matrix, shape: tuple[int, int], schedule: Schedule, ragged: bool) -> TmaOut | PredicatedOut:

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..kernels.scattering import SOURCE_BITS, Combining, unpacked
 from ..lang import Long, TraceError, dtypes, pairs
-from ..lang.dtypes import FLOATS, NARROW_FLOATS, f32, i64
+from ..lang.dtypes import FLOATS, i64
 from ..lang.functions import promote
 from ..lang.symbol import Symbol
 from ..layouts import Scatter
@@ -46,8 +46,7 @@ def _combined(matrix: Symbol, combine: Callable[..., Any], value: Symbol, sort: 
     """The product goes to the workspace unrounded. Each row then takes in its sources, and is rounded once."""
     graph = value.graph
     value = value if dtypes.part(matrix.dtype) in FLOATS else value.astype(matrix.dtype)  # integers wrap first
-    dtype = promote(value.dtype, matrix.dtype)
-    dtype = dtypes.like(dtype, f32) if dtypes.part(dtype) in NARROW_FLOATS else dtype
+    dtype = dtypes.working(promote(value.dtype, matrix.dtype))
     kept = pairs.each(lambda part: graph.symbol(graph.scratch(part.dtype, value.shape)), value)
     total = graph.accumulator(dtype, value.shape, 0)
     combined = returned(graph, combine(total.copy(), kept.converted(dtype)), "combine", value.shape)

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import attrs
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..backends import Program
 from ..backends.cuda import compiler, printer
@@ -56,6 +57,16 @@ def variations(schedule: Schedule) -> list[Rule]:
         *(rules.StreamK(x) for x in (1, 2)),
         rules.Swap(),
     ]
+
+
+def medians(rounds: ArrayLike) -> list[float]:
+    """Each contender's time, from rounds that have one for each.
+
+    At its power limit a GPU's clock jumps by 15% from moment to moment, and plain medians can fall on either side of a
+    jump. So each time is taken relative to its own round's mean, and scaled back by the median of those means.
+    """
+    means = np.mean(samples := np.asarray(rounds), 1, keepdims=True)
+    return list(map(float, np.median(samples / means, 0) * np.median(means)))
 
 
 class Search:
@@ -151,13 +162,9 @@ class Search:
                 warnings.warn(f"{candidate.schedule} is left out: it disagrees with the reference", RuntimeWarning, 2)
 
     def _times(self, programs: dict[Candidate, Program], rounds: int) -> dict[Candidate, float]:
-        """Medians, each time being first taken relative to its round's mean."""
-        timer = self.scratch.device.timer(
-            [functools.partial(self.scratch.timed, x, self.calls) for x in programs.values()]
-        )
-        samples = np.array([timer() for _ in range(rounds)]) * 1e6 / self.calls
-        means = samples.mean(1, keepdims=True)
-        return dict(zip(programs, (np.median(samples / means, 0) * np.median(means)).tolist(), strict=True))
+        works = [functools.partial(self.scratch.timed, x, self.calls) for x in programs.values()]
+        timer = self.scratch.device.timer(works)
+        return dict(zip(programs, medians(np.array([timer() for _ in range(rounds)]) * 1e6 / self.calls), strict=True))
 
 
 def tune(

@@ -86,22 +86,23 @@ def posed_singly(arguments: Arguments, members: Any, target: Target, form: Membe
     )
 
 
+def _without_arrays(arguments: Arguments) -> Arguments:
+    """So that they can be kept."""
+    return arguments.map_arrays(lambda found: _stand_in(ArrayInfo(u8, (), ()), 0))
+
+
+@attrs.frozen
 class Templates:
     """For products of plain arrays that have the same types, of which `example` is one."""
 
-    def __init__(self, example: Arguments, key: object, target: Target, form: Member) -> None:
-        self.has_out, self.key, self.target, self.form = example.values["out"] is not None, key, target, form
-        self.example = example.map_arrays(lambda found: _stand_in(ArrayInfo(u8, (), ()), 0))  # for it is kept
+    example: Arguments = attrs.field(eq=False, converter=_without_arrays)
+    key: object
+    target: Target
+    form: Member
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Templates) and (self.key, self.target, self.form) == (
-            other.key,
-            other.target,
-            other.form,
-        )
-
-    def __hash__(self) -> int:
-        return hash((self.key, self.form))
+    @property
+    def has_out(self) -> bool:
+        return self.example.values["out"] is not None
 
     def sorted(self, members: Any, arrays: Sequence[Arrays]) -> Iterator[Sorted]:
         """Those that are left out must be posed singly: they are large, or wrong, or their functions use the sizes."""

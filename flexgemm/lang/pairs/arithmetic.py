@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .. import dtypes
-from ..dtypes import COMPLEX, DUAL, FLOATS, FP8, NARROW_FLOATS, PARTS, DType, boolean, f16, f32
+from ..dtypes import COMPLEX, DUAL, FLOATS, FP8, PARTS, DType, boolean, f16
 from ..functions import MEANINGS, promote
 from ..traced import Traced
 from . import complex, dual
@@ -98,7 +98,7 @@ def apply(function: str, dtype: DType, operands: Sequence[Any]) -> Any:
         return paired(dtype, *(np.where(condition, *choices) for choices in zip(x, y, strict=True)))
     if function.startswith("logical_"):
         return getattr(np, function)(*(x != 0 for x in operands))
-    working = f32 if PARTS[dtype] in NARROW_FLOATS else PARTS[dtype]
+    working = dtypes.working(PARTS[dtype])
     result = _rules(dtype).apply(function, *(tuple(_as(part, working) for part in parts(x)) for x in operands))
     if isinstance(result, tuple):
         return paired(dtype, *result)
