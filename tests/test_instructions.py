@@ -126,13 +126,19 @@ def dynamic_programming():
     exercise(minima, 1, [x], np.stack([x.min(0), np.minimum(halves[0] + halves[1], halves[2]).view("i4")]))
 
 
+@lang.instruction("bar.sync $name, $count;", {"name": dtypes.i32, "count": dtypes.i32}, scope=32, blocks=True)
+def sync_group(threads, name, count):
+    """No stock kernel has a named barrier, but a plugin's may."""
+    return threads.meet(int(name[0]), int(count[0]))
+
+
 def plain_accesses(size):
     def loads_and_stores(x, out):
         lang.configure(threads=128)
         t, shared = lang.thread_index(), lang.allocate(128 * size)
         data = memory.load("global", x.address((t, 0)), x.dtype, size, t % 4 != 1)
         memory.store("shared", shared + t * size, data)
-        threads.sync_group(1 + t // 64, 64)
+        sync_group(1 + t // 64, 64)
         data = memory.load("shared", shared + (t ^ 33) * size, x.dtype, size)
         memory.store("global", out.address((t, 0)), data, t % 8 != 0)
 
@@ -151,7 +157,6 @@ def atomics(space):
         for cell, operation in zip(cells, ("add", "min", "max", "and", "or"), strict=False):
             memory.atomic(operation, space, dtypes.i32)(cell, x[t])
         memory.atomic("exch", space, dtypes.i32)(cells[5], 5)
-        memory.fence()
         won = memory.atomic("cas", space, dtypes.i32)(cells[6], 0, 6) == 0
         memory.atomic("add", space, dtypes.i32, ordered=True)(cells[7], won)
         lang.sync_block()

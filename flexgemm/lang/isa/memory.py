@@ -81,11 +81,6 @@ def load_parameter(word: DType) -> Issuer:
     return meaning
 
 
-@instruction("fence.acq_rel.gpu;")
-def fence(threads: Threads) -> None:
-    """Orders this thread's global accesses, as other blocks see them. The emulator never reorders those."""
-
-
 _ATOMIC_TYPES = {i32: "s32", u32: "u32", u64: "u64", f32: "f32", f64: "f64"}
 _COMBINE: dict[str, Any] = {
     **REDUCTIONS,

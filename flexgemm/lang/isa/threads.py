@@ -87,12 +87,6 @@ def sync_block(threads: Threads) -> Condition:
     return threads.meet(0)
 
 
-@instruction("bar.sync $name, $count;", {"name": i32, "count": i32}, scope=32, blocks=True)
-def sync_group(threads: Threads, name: np.ndarray, count: np.ndarray) -> Condition:
-    """Wait for `count` threads at barrier `name`, 1 to 15."""
-    return threads.meet(int(name[0]), int(count[0]))
-
-
 @instruction("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;", scope=32, blocks=True)
 def sync_cluster(threads: Threads) -> Condition:
     """Wait for the whole cluster. It is relaxed: of the writes before it, only published mbarriers may be relied on."""
