@@ -1,7 +1,7 @@
 """Adding up a tile whose K is shared among blocks. Whichever warp finishes last adds all the parts, in their order.
 
 No block waits for another. Arrivals are counted in the workspace, which no launch clears: a count is valid only under
-a random 55-bit tag, which is drawn in each process. The first to come puts it there, and the last removes it.
+a tag of 54 random bits, which is drawn in each process. The first to come puts it there, and the last removes it.
 """
 
 import secrets
@@ -32,7 +32,7 @@ from ..lang.isa.threads import WARP
 from .order import Share
 
 COUNT_BITS = 8
-TAG = Long((secrets.randbits(55) | 1) << COUNT_BITS)
+TAG = Long((secrets.randbits(55) | 1) << COUNT_BITS)  # odd, since 0 stands for none
 
 
 @attrs.frozen

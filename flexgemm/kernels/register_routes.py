@@ -10,8 +10,8 @@ from ..lang.dtypes import DType, bf16, f16, f32, u16, u32
 from ..lang.formula import Formula
 from ..lang.isa.convert import and_or, fma_pairs
 from ..lang.isa.matrix import load_matrices
-from .coarse import Through
 from .order import Work
+from .routes_in import Through
 
 BASES = {f16: 1024, bf16: 128}  # the float whose last place is worth 1, so that a code can be put among its bits
 

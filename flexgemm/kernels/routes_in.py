@@ -59,6 +59,35 @@ class Aimed(NamedTuple):
 
 
 @attrs.frozen
+class Through(RouteIn):
+    """A route that is another route, seen differently."""
+
+    route: RouteIn
+
+    @property
+    def layout(self) -> TileLayout:  # type: ignore[override]
+        return self.route.layout
+
+    def prefetch(self) -> None:
+        self.route.prefetch()
+
+    def aimed(self, source: Source, cluster: int) -> Aimed:
+        size, load = self.route.aimed(source, cluster)
+        return Aimed(size, lambda address, k, barrier: load(address, k // self.run, barrier))
+
+    def load(self, tiles: Sequence[Tile], source: Source, k: Any, group: Group) -> None:
+        self.route.load(tiles, source, k // self.run, group)
+
+    def unstaged(self, source: Source, k: Any) -> Tile:
+        return self.route.unstaged(source, k // self.run)
+
+    @property
+    def run(self) -> int:
+        """The values of k that one element of the tile stands for."""
+        return 1
+
+
+@attrs.frozen
 class TmaIn(RouteIn):
     """One thread has the copy engine do it. Each of the blocks that share the tile loads a slice, for all of them.
 

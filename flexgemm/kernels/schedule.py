@@ -10,7 +10,7 @@ from ..compilable import Compilable
 from ..lang import Padded, Swizzled
 
 LOOPS = ("specialised", "multistage")
-MAX_COUNT = 2**20
+MAX_FIELD = 2**20
 CORES = ("wgmma", "mma", "dmma", "scalar")
 
 
@@ -22,10 +22,10 @@ def _counts(name: str, count: int | None = None, least: int = 1) -> Any:
         if not (
             isinstance(items, list | tuple)
             and len(items) == (count or 1)
-            and all(type(x) is int and least <= x <= MAX_COUNT for x in items)
+            and all(type(x) is int and least <= x <= MAX_FIELD for x in items)
         ):
             wanted = f"{count} positive ints" if count else f"an int of {least} or more"
-            raise ValueError(f"a schedule's {name} must be {wanted}, up to {MAX_COUNT:,}, not {value!r:.60}")
+            raise ValueError(f"a schedule's {name} must be {wanted}, up to {MAX_FIELD:,}, not {value!r:.60}")
         return tuple(items) if count else value
 
     return attrs.field(default=None, converter=convert)

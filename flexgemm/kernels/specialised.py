@@ -85,7 +85,7 @@ def consume(stages: Stages, order: TileOrder, cursor: Cursor, turns: Turns | Non
     team, core = warp // schedule.team_warps, stages.core(warp % schedule.team_warps, hopper=True)
     tiles, staged = variable(0, name="tiles"), writer.output.staged
     # A ragged group's last tile is often under half full. A warpgroup with no rows then leaves the others its turns.
-    skips = writer.output.ragged and not (schedule.swap or turns) and schedule.core == "wgmma" and schedule.warps[0] > 4
+    skips = writer.output.ragged and not (schedule.swap or turns) and stages.has_stacked_warpgroups
     first_row = warp % schedule.warps[0] // 4 * (4 * schedule.tile[0] // schedule.warps[0]) if skips else 0
     for work in order.works():
         start, stop = work.k_range

@@ -60,6 +60,11 @@ class Stages:
         """Whether threads load from a stage other than to make a wgmma's operand, which is waited for."""
         return self.recipe.schedule.core != "wgmma" or bool(self.left.scales or self.right.scales)
 
+    @property
+    def has_stacked_warpgroups(self) -> bool:
+        """Whether several warpgroups lie down the tile, each multiplying its own rows."""
+        return self.recipe.schedule.core == "wgmma" and self.recipe.schedule.warps[0] > 4
+
     def core(self, warp: Value, hopper: bool) -> Core:
         """The core that multiplies these stages' tiles, for warp `warp` of a team. Making it reads global memory."""
         self.scalars = [{name: formula(())[0] for name, formula in x.scalars} for x in (self.left, self.right)]
