@@ -80,7 +80,8 @@ class Gemm(Spec):
             raise ValueError(f"arch is {arch!r}; it must be one of {', '.join(TARGETS)}")
         a, b = as_layout(a, 0), as_layout(b, 1)
         group = Group.of(a, b, operands, out, self._fields, batching) if _is_group(a) else None
-        if _checked(rules := list(rules) if isinstance(rules, Iterable) else rules) if group else batching:
+        rules = _checked(rules)
+        if rules if group else batching:
             raise TypeError("rules are for one product, and batching is for lists of them")
         arguments = (group.arguments if group else Arguments.of(a, b, operands, self._fields, out)).checked().resolved()
         if (device := arguments.home().device) is None:
@@ -92,7 +93,7 @@ class Gemm(Spec):
         _, lowered = arguments.planned(target)
         pinned = attrs.evolve(self, schedule=lowered.passes[0].schedule) if len(lowered.passes) == 1 else self
         plan = Plan(pinned, lowered)
-        for rule in _checked(rules):
+        for rule in rules:
             plan = attrs.evolve(self, schedule=rewritten(plan.schedule, rule)).plan(a, b, *operands, out=out, arch=arch)
             if objection := refusal(plan.schedule, plan.problem, plan.target, rule):
                 raise ValueError(f"schedule cannot be used: {objection}")

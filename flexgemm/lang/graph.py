@@ -156,11 +156,8 @@ class Graph:
 
     def derived_in(self, *symbols: Symbol) -> set[Derived]:
         """The arrays in the workspace that these symbols read."""
-        read = (
-            [self.arguments[node.detail] for node in self.nodes_in(*symbols) if node.op == "read"]
-            if self.derived
-            else []
-        )
+        nodes = self.nodes_in(*symbols) if self.derived else []
+        read = [self.arguments[node.detail] for node in nodes if node.op == "read"]
         return {derived for derived in self.derived if derived.tensor in read}
 
     def formula(self, *outputs: Symbol) -> Formula:

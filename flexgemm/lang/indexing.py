@@ -57,10 +57,8 @@ def gathered(x: "Symbol", index: Sequence["Symbol"]) -> "Symbol":
     found, whole = x.at(index, shape), graph.nodes[x.node]
     if whole.op == "pair":  # each part stays a read
         return graph.paired(x.dtype, *(gathered(part, index) for part in x.parts))
-    if whole.op == "read" and (whole.args, graph.arguments[whole.detail].shape) == (
-        tuple(i.node for i in graph.indices(x.shape)),
-        x.shape,
-    ):
+    is_bare = whole.op == "read" and graph.arguments[whole.detail].shape == x.shape
+    if is_bare and whole.args == tuple(i.node for i in graph.indices(x.shape)):
         return found  # a read checks its own array's bounds
     doubtful = [
         (item >= 0) & (item < Long(extent))

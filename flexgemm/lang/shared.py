@@ -129,9 +129,7 @@ class Tile:
     address: Value
     negated: bool = False  # `-tile` changes nothing in memory: whatever reads it flips the signs
     function: Callable[[Value, Any, Any], Value] | None = None  # likewise: of what is stored, and its row and column
-    fragments: Callable[[Value, int, slice], Value] | None = (
-        None  # or, for the tensor cores alone: see `cores.base.blocks`
-    )
+    fragments: Callable[[Value, int, slice], Value] | None = None  # or, for tensor cores: see `cores.base.blocks`
     made: DType | None = None  # the type that either of those gives
 
     def __neg__(self) -> "Tile":

@@ -108,10 +108,8 @@ class Semiring(Operator):
 
     def reference(self, a: np.ndarray, b: np.ndarray, present: tuple[Any, Any] = (True, True)) -> Any:
         shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
-        best, witness = (
-            np.full(shape, self.identity(a.dtype), a.dtype),
-            np.full(shape, -1, i32) if self.witness else None,
-        )
+        best = np.full(shape, self.identity(a.dtype), a.dtype)
+        witness = np.full(shape, -1, i32) if self.witness else None
         in_a, in_b = np.broadcast_to(present[0], a.shape), np.broadcast_to(present[1], b.shape)
         for k in range(a.shape[-1]):
             column, row = np.s_[..., k, None], np.s_[..., None, k, :]

@@ -105,11 +105,8 @@ class Feed:
         vector = 16 // max(read + made) if whole else max(4 // max(made), 1)
         # The sides share the spare registers by their sizes, and each thread must have a part of the tile.
         threads, registers = WARP * schedule.team_warps, sum(max(size, 4 * (not whole)) for size in read) / 4
-        fits = (
-            0
-            < registers * sum(schedule.tile[:2]) * schedule.tile[2] / threads
-            <= waiting_registers(self.problem, schedule)
-        )
+        waiting = registers * sum(schedule.tile[:2]) * schedule.tile[2] / threads
+        fits = 0 < waiting <= waiting_registers(self.problem, schedule)
         ahead = schedule.stages > 1 and fits and math.prod(grid(threads, layouts[0], vector)) == threads
         return attrs.evolve(route, vector=vector, ahead=ahead)
 

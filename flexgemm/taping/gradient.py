@@ -72,11 +72,8 @@ def _backward(
     saved, seeds = dict(zip(epilogue.saved, given, strict=False)), given[len(epilogue.saved) :]
     of_acc, found = epilogue.add_to(program, saved, seeds, product)
     for factor in factors if of_acc else ():
-        x, name, gradient = (
-            product.factors[factor.side],
-            FUNCTIONS[factor.side],
-            factor.add_to(program, product, of_acc[0]),
-        )
+        x, name = product.factors[factor.side], FUNCTIONS[factor.side]
+        gradient = factor.add_to(program, product, of_acc[0])
         if (transform := product.fields.get(name)) is not None:
             axis = transform.axis % len(factor.key) if transform.block else 0
             parts, of_parts = (_blocks(program, y, transform.block, axis) for y in (x, gradient))

@@ -117,11 +117,10 @@ class Search:
                 return
 
     def _varied(self, steps: Sequence[Rule]) -> Iterator[Schedule]:
+        problem, target = self.problem, self.target
         for rule in steps:
             schedule = rewritten(self.best.schedule, rule)
-            objection = refusal(schedule, self.problem, self.target) or refusal(
-                schedule, self.problem, self.target, rule
-            )
+            objection = refusal(schedule, problem, target) or refusal(schedule, problem, target, rule)
             if objection is None and schedule.has(self.wanted):
                 yield schedule
 

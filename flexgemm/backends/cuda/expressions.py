@@ -124,9 +124,8 @@ def literal(value: np.ndarray | np.generic) -> str:
     if dtype in FLOATS and (dtype in NARROW_FLOATS or not math.isfinite(value)):
         return f"{_FROM_BITS.get(dtype, TYPES[dtype])}({int(value.view(dt.unsigned(dtype.itemsize))):#x})"
     if dtype in FLOATS:
-        text = repr(float(np.format_float_scientific(value.astype(dtype).ravel()[0], unique=True))) + "f" * (
-            dtype == f32
-        )
+        shortest = np.format_float_scientific(value.astype(dtype).ravel()[0], unique=True)
+        text = repr(float(shortest)) + "f" * (dtype == f32)
     elif dtype.itemsize < 4 or int(value) == -(2 ** (8 * dtype.itemsize - 1)):
         return f"{TYPES[dtype]}({int(value) % 2 ** (8 * dtype.itemsize)}u)"
     else:

@@ -36,11 +36,8 @@ class Overlaps:
         twins = np.array([words[at] if at >= 0 else -1 for at in self._twins.tolist()], np.int64)
         live = np.flatnonzero((self._high > self._low) & (pointers != twins))
         live = live[(pointers + self._low)[live].argsort()]
-        starts, stops, written = (
-            pointers[live] + self._low[live],
-            pointers[live] + self._high[live],
-            self._written[live],
-        )
+        starts, stops = (pointers[live] + x[live] for x in (self._low, self._high))
+        written = self._written[live]
         reach = (np.maximum.accumulate(x)[:-1] for x in (stops, stops * written))
         found = False
         for at in np.flatnonzero(starts[1:] < np.where(written[1:], *reach)) + 1:

@@ -60,10 +60,8 @@ def comfortable_registers(problem: Problem, space: Any) -> Any:
     operator, weight, sizes = problem.operator, problem.epilogue.weight, [x.dtypes[0].itemsize for x in problem.results]
     several = operator.accumulators + operator.scratch > 1
     reads = any(isinstance(x, Tensor) for x in problem.epilogue.arguments)
-    is_plain, ragged = (
-        weight < 8 and sizes in ([], [1], [2]) and not reads,
-        not all(map(has_whole_rows, problem.results)),
-    )
+    is_plain = weight < 8 and sizes in ([], [1], [2]) and not reads
+    ragged = not all(map(has_whole_rows, problem.results))
     fiddly = space.swap & (space.tile[1] % 64 > 0) & ragged  # narrow patches
     usual = np.where(~space.inline & ~fiddly & is_plain, 40, 80) + 32 * (
         space.pingpong & (reads and (ragged or several))

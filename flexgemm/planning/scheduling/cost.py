@@ -159,10 +159,8 @@ class Model:
         step = _soft_max(
             arithmetic + c.POWER * shared, of(loads.port), shared, of(self.latency) * (1 + alone), c.STEP_FLOOR
         )
-        main, epilogue = (
-            span * (step + of(loads.gathering)) * (problem.operator.rounds * of(self.unevenness)),
-            of(self.epilogue),
-        )
+        main = span * (step + of(loads.gathering)) * (problem.operator.rounds * of(self.unevenness))
+        epilogue = of(self.epilogue)
         turn = main / waves * np.where((of(loads.making) > 0) | bool(problem.operator.scratch), c.PAUSES, 1)
         unbroken = np.where(of(space.area) > 128 * 128, c.TAKING_TURNS, 1)
         in_turns = turn + epilogue + (waves - 1) * np.maximum(turn * unbroken, of(self.hidden))
@@ -259,10 +257,8 @@ class Model:
 
     def _pipeline(self) -> tuple[Any, Any]:
         """The least time for a step, given the stages in flight; and how much too few slow it anyway."""
-        space, lagging = (
-            self.space,
-            (self.space.kind == c.WGMMA) & (not self.problem.operator.scratch and self.space.traits.planes == 2),
-        )
+        space = self.space
+        lagging = (space.kind == c.WGMMA) & (not self.problem.operator.scratch and space.traits.planes == 2)
         room = (self.target.shared_bytes - (space.team_warps << space.pingpong) * PATCH_BYTES) // self.loads.room
         most = np.where(space.specialised, MAX_STAGES["specialised"], MAX_STAGES["multistage"])
         stages = np.maximum(space.wanted.stages or np.minimum(room, most), 2)
