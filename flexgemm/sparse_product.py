@@ -15,6 +15,7 @@ from .memo import memoised
 from .operators import Operator, Product, Semiring
 from .operators.termwise import Termwise
 from .planning.factors import product_type
+from .planning.forms import MAX_EXTENT
 from .planning.posing import part_types
 from .planning.spec import Spec
 from .sparse.by_rows import RowProduct
@@ -23,7 +24,7 @@ from .sparse.choosing import METHODS, symbolic
 from .sparse.kernels.matrices import Csr
 from .sparse.kernels.survey import ROUNDS, compare
 from .sparse.kernels.team import BLOCK
-from .sparse.operands import MAX_EXTENT, Operand, Source
+from .sparse.operands import Operand, Source
 from .sparse.tiled import Given, Tiled
 from .sparse.workshop import Vector, Workshop
 

@@ -5,7 +5,7 @@ import pytest
 import scipy.sparse as sp
 
 import flexgemm as fg
-from flexgemm.operators import MinPlus
+from flexgemm.operators import MaxMin, MinPlus
 
 from .support import assert_same, small
 
@@ -49,6 +49,7 @@ def test_masks_and_plans():
 def test_two_vectors_with_no_term_give_the_operators_zero():
     a, b = sp.csr_array(V), sp.csr_array(1.0 * (V == 0))
     assert (fg.spgemm(a, b), fg.spgemm(a, b, operator=MinPlus())) == (0, np.inf)
+    assert fg.spgemm(a.astype(bool), b.astype(bool), operator=MaxMin()) == np.False_
 
 
 def test_bad_vectors_are_refused():

@@ -58,8 +58,10 @@ class Semiring(Operator):
 
     def identity(self, dtype: DType) -> Any:
         """`zero`, as a number of that type."""
-        finite = dtype in FLOATS or np.isfinite(self.zero)
-        return self.zero if finite else np.iinfo(dtype).max if self.zero > 0 else np.iinfo(dtype).min
+        if dtype in FLOATS or np.isfinite(self.zero):
+            return self.zero
+        low, high = (False, True) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        return high if self.zero > 0 else low
 
     def term(self, x: Any, y: Any) -> Any:
         """`multiply` in a kernel, for any two widened elements."""

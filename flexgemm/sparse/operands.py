@@ -11,6 +11,7 @@ from ..lang.dtypes import DType, f32, i32, i64
 from ..memo import memoised
 from ..operators import Product
 from ..operators.termwise import Termwise
+from ..planning.forms import MAX_EXTENT
 from .by_rows import Analysis, RowProduct
 from .by_tiles import Cutting, Placing
 from .kernels.coordinates import count_entries, count_up, deal_entries, expand
@@ -20,7 +21,6 @@ from .ledger import AXES, Ledger, Prefix
 from .workshop import Vector, Workshop
 
 _TRANSPOSES = {"csr": "csc", "csc": "csr", "coo": "coo"}
-MAX_EXTENT = 2**31 - 2**16  # of an operand's rows, columns and entries
 
 
 @attrs.define(eq=False)

@@ -98,9 +98,8 @@ class Workshop:
 
     def vector(self, x: Any, name: str) -> Vector:
         """For an array of one axis. On a device it must be contiguous, but on the host it may have any strides."""
-        words: list[Any] = []
         framework: Any = framework_of(type(x))
-        key = framework.read(x, words)
+        key = framework.read(x, [])
         if key is UNREADY or (known := _checked.get(key[1:])) is None:
             framework.check(x, name)
             if x.ndim != 1:
@@ -113,7 +112,7 @@ class Workshop:
             else:
                 raise ValueError(f"{name} is on the host, but the other arrays are on {self.device.label}")
         self.admit((framework, known[1]), name)
-        return Vector(words[0], known[0], key[0][0], x)
+        return Vector(framework.pointer(x), known[0], x.shape[0], x)
 
     def admit(self, home: tuple[Framework, Device], name: str) -> None:
         """Refuse what is somewhere else."""
