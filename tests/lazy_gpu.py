@@ -10,7 +10,7 @@ import weakref
 import numpy as np
 from cuda.bindings import driver as cu
 
-from flexgemm.backends.cuda import driver, events, gpu
+from flexgemm.backends.cuda import driver, events, gpu, staging
 from flexgemm.backends.emulator import Emulator
 from flexgemm.interop import dlpack, loans
 
@@ -37,7 +37,8 @@ class LazyGpu(gpu.Gpu):
         self.ordinal, self.label, self.target, self.context, self.pool = 0, "cuda:0", self.emulator.target, 0, 0
         self.tails, self.recorded, self.blocks, self.capturing = {}, {}, {}, set()
         self.handles, self.host_waits = itertools.count(100), 0
-        for module in (gpu, events):
+        self.staging = staging.Staging()
+        for module in (gpu, events, staging):
             monkeypatch.setattr(module, "cu", self)
         monkeypatch.setattr(loans, "gpu", lambda ordinal: self)
         monkeypatch.setattr(driver, "ordinal_of", lambda pointer: 0)

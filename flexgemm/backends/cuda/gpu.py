@@ -17,6 +17,7 @@ from . import driver, printer
 from .compiler import cubin
 from .driver import CudaError, check
 from .launcher import Launcher, OpenLauncher
+from .staging import Staging
 from .timer import Timer
 
 KEPT_BYTES = 256 * 2**20
@@ -54,6 +55,7 @@ class Gpu:
         self.target = Target.queried(name, arch, *limits, int(check(cu.cuDeviceTotalMem(handle))))
         self.context = check(cu.cuDevicePrimaryCtxRetain(handle))
         self._functions: dict[str, Any] = {}
+        self.staging = Staging()
         if self.target.has_wgmma:
             counts = map(self._clusters, range(3, len(self.target.clusters) + 1))
             self.target = attrs.evolve(self.target, clusters=(*self.target.clusters[:2], *counts))
@@ -139,13 +141,15 @@ class Gpu:
     def upload(self, memory: np.ndarray, stream: int) -> Allocation:
         buffer = self.allocate(memory.nbytes, stream)
         with self:
-            check(cu.cuMemcpyHtoDAsync(buffer.pointer, memory.ctypes.data, memory.nbytes, stream))
+            if not self.staging.upload(buffer.pointer, memory, stream):
+                check(cu.cuMemcpyHtoDAsync(buffer.pointer, memory.ctypes.data, memory.nbytes, stream))
         return buffer
 
     def download(self, pointer: int, memory: np.ndarray, stream: int) -> None:
         with self:
-            check(cu.cuMemcpyDtoHAsync(memory.ctypes.data, pointer, memory.nbytes, stream))
-            check(cu.cuStreamSynchronize(stream))
+            if not self.staging.download(pointer, memory, stream):
+                check(cu.cuMemcpyDtoHAsync(memory.ctypes.data, pointer, memory.nbytes, stream))
+                check(cu.cuStreamSynchronize(stream))
 
     def copy(self, target: int, source: int, size: int, stream: int) -> None:
         with self:
