@@ -11,6 +11,7 @@ from .components import pairs, semirings, structured
 from .contractions import contractions
 from .fusion import fused, paper
 from .groups import engines, group_calls, grouped, inception
+from .interfaces import interfaces
 from .many import batched, gradients, ragged
 from .number_types import dgemm, double, fp8, int8, single, weights
 from .products import TRANSPOSES, product
@@ -83,6 +84,7 @@ FAMILIES = {
         *sparse.FAMILIES,
         training,
         host,
+        interfaces,
     )
 }
 

@@ -196,3 +196,8 @@ class Training(_Family):
 class Host(_Family):
     def setup_cache(self) -> Times:
         return self.measured()
+
+
+class Interfaces(_Family):
+    def setup_cache(self) -> Times:
+        return self.measured()
