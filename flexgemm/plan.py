@@ -86,7 +86,9 @@ class Plan:
     @property
     def _first(self) -> Pass:
         if not self._passes:
-            raise ValueError("this plan has no main loop: its result is empty, or its product is sparse or has no sums")
+            raise ValueError(
+                "this plan has no main loop: its result is empty, or its product is sparse or uses no element twice"
+            )
         return self._passes[0]
 
     @property

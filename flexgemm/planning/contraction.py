@@ -84,13 +84,18 @@ class Contraction(Form):
             return matricised(2, x).rewritten(own) if fits else None
 
         def spread(x: Symbol, term: Labels) -> Symbol:
-            index = dict(zip(result, graph.indices(shape := [modes.sizes[y] for y in result]), strict=True))
+            labels = [*result, *modes.k]
+            index = dict(zip(labels, graph.indices(shape := [modes.sizes[y] for y in labels]), strict=True))
             return x.at([graph.symbol(0) if n == 1 else index[y] for y, n in zip(term, x.shape, strict=True)], shape)
 
-        unsummed = () if modes.k or 0 in modes.sizes.values() else tuple(map(spread, (a, b), modes.terms))
+        def factors() -> tuple[Symbol, Symbol]:
+            return spread(a, modes.terms[0]), spread(b, modes.terms[1])
+
         order = tuple(sorted(range(len(result)), key=lambda at: staged.find(result[at]))) if staged else ()
         left, right = (functools.partial(matricised, side) for side in (0, 1))
-        return Matrices(left, right, stored, unsummed=unsummed, staged=() if unsummed else order)
+        if 0 in modes.sizes.values():
+            return Matrices(left, right, stored, staged=order)
+        return Matrices(left, right, stored, spread=factors, summed=len(modes.k), staged=order if modes.k else ())
 
     def reference(self, a: Any, b: Any) -> tuple[Callable[[Any], Any], ...]:
         modes = Modes.of(self.subscripts, a.shape, b.shape).single

@@ -25,7 +25,8 @@ class Matrices:
     groups: Symbol | None = None  # see `Problem` for these two
     slices: tuple[Symbol, ...] = ()
     member: "Member | None" = None
-    unsummed: tuple[Symbol, ...] = ()  # if nothing is summed, the two factors, with the result's axes
+    spread: Callable[[], tuple[Symbol, Symbol]] | None = None  # the terms' factors: the accumulator's axes, then K's
+    summed: int = 1  # how many axes K has there
     staged: tuple[int, ...] = ()  # if given, the result is first stored in the workspace, with its axes in this order
 
 
@@ -57,7 +58,10 @@ class Form:
         def stored(x: Symbol) -> Symbol | None:
             return None if x.ndim != rank else x if in_order else x[self._kept(a, b, None)]
 
-        return Matrices(_same, _same, stored, in_order)
+        def spread() -> tuple[Symbol, Symbol]:
+            return (a if a.ndim > 1 else a[None])[..., None, :], (b.mT if b.ndim > 1 else b[None])[..., None, :, :]
+
+        return Matrices(_same, _same, stored, in_order, spread=spread)
 
     def reference(self, a: Any, b: Any) -> tuple[Callable[[Any], Any], ...]:
         """In NumPy: functions that make matrices of the two operands, and the result of their product."""
@@ -82,7 +86,7 @@ class Member(Form):
     repays_splitting: bool
 
     def matrices(self, a: Symbol, b: Symbol, place: Symbol | None, ordered_k: bool) -> Matrices:
-        return attrs.evolve(Form.matrices(self, a, b, place, ordered_k), member=self)
+        return attrs.evolve(Form.matrices(self, a, b, place, ordered_k), member=self, spread=None)
 
 
 def _same(x: Any) -> Any:

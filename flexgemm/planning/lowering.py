@@ -100,8 +100,10 @@ class _Lowering:
         self.launches: list[Launch] = []
         self.passes: list[Pass] = []
         self.overflowing: str | None = None
+        self.may_spread = True  # a fold's parts take workspace, as packing does
 
     def run(self, job: Job, wanted: Schedule, findings: Findings) -> Lowered:
+        self.may_spread = wanted.pack is not False
         for step in job.steps:
             if isinstance(step, Fold):
                 self.fold(step)
@@ -128,8 +130,17 @@ class _Lowering:
     def fold(self, step: Fold, condition: Formula | None = None) -> None:
         if (view := step.transposed_place) is not None:
             return self.pack([Packing.permuting(step.terms, [view])], condition)
-        job = Folding.of(step.terms, step.monoid, step.place, step.shape, step.into)
+        job, parts = Folding.of(step.terms, step.monoid, step.place, step.shape, step.into), 1
+        if (monoid := step.monoid) and step.is_long and self.may_spread:
+            step = step.along_memory()
+            job, parts = Folding.streaming(step.terms, monoid, step.place, step.shape, step.into)
+        if parts > 1:
+            states = [self.graph.symbol(self.graph.scratch(dtype, (parts, *step.into))) for dtype in step.terms.dtypes]
+            job = job.in_parts(parts, list(map(self.graph.formula, states)))
         self.launch(fold, job.blocks, job.blocks, job, condition, self.target.has_tma)
+        if parts > 1:
+            rest = Fold(self.graph.formula(*states), step.monoid, step.place, (parts, *step.into), (1, *step.into))
+            self.fold(rest, condition)
 
     def pack(self, packings: Sequence[Packing], condition: Formula | None) -> None:
         blocks = sum(job.blocks for job in packings)

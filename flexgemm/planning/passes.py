@@ -10,6 +10,7 @@ from typing import Any
 import attrs
 
 from ..lang.dtypes import boolean
+from ..lang.monoids import Monoid
 from ..lang.reductions import Derived
 from ..lang.symbol import Symbol
 from .factors import Factors
@@ -69,6 +70,8 @@ def arrange(variants: Sequence[Factors], results: Sequence[Store]) -> list[Step]
 def _redirected(result: Store, reduction: Derived) -> Symbol | None:
     """If a result is just this reduction, the result's place in the reduction's shape: it needs no step of its own."""
     graph, (value,), tensor = result.place.graph, result.terms, reduction.tensor
+    if (node := graph.nodes[value.node]).op == "cast" and _is_stored_whole(reduction):
+        value = Symbol(graph, node.args[0], value.extents)  # a store casts too
     axes = [axis for axis, extent in enumerate(tensor.shape) if extent != 1]
     if [tensor.shape[axis] for axis in axes] != [extent for extent in value.shape if extent != 1]:
         return None
@@ -79,6 +82,11 @@ def _redirected(result: Store, reduction: Derived) -> Symbol | None:
 
     mine, whole = (graph.formula(reshaped(x)).view(tensor.shape) for x in (value, graph.symbol(tensor)))
     return reshaped(result.place) if mine == whole else None
+
+
+def _is_stored_whole(reduction: Derived) -> bool:
+    """Whether its array has the type of its terms, and so rounds nothing."""
+    return type(reduction.monoid) is Monoid and reduction.tensor.dtype == reduction.terms[0].dtype
 
 
 def _passes(factors: Factors, stores: list[Store]) -> list[Step]:

@@ -16,6 +16,9 @@ from ..lang.monoids import Monoid
 from ..operators import Operator, Types
 from .runs import run_bytes
 
+LONG_FOLD = 2**21  # terms
+LONG_SUM, LONG_SUMS = 2**13, 2**17  # or so many for each result, and in all
+
 
 @attrs.frozen
 class Source:
@@ -199,6 +202,20 @@ class Fold:
     @property
     def formulas(self) -> tuple[Formula, ...]:
         return self.terms, self.place
+
+    @property
+    def is_long(self) -> bool:
+        """Whether its time goes by the bytes that it reads, and not by their latency."""
+        terms, results = math.prod(self.shape), math.prod(self.into)
+        return terms >= LONG_FOLD or terms >= max(LONG_SUM * results, LONG_SUMS)
+
+    def along_memory(self) -> "Fold":
+        """With the axis last along which its terms are nearest."""
+        axes = [axis for axis, extent in enumerate(self.shape, -len(self.shape)) if extent > 1]
+        last = self.terms.nearest_axis(axes) or axes[-1]
+        order = sorted(range(-len(self.shape), 0), key=lambda axis: axis == last)
+        shape, into = (tuple(extents[axis] for axis in order) for extents in (self.shape, self.into))
+        return Fold(self.terms.transposed(order), self.monoid, self.place.transposed(order), shape, into)
 
     @property
     def transposed_place(self) -> Tensor | None:

@@ -13,6 +13,7 @@ from ..operators import Operator, OrAnd, Ozaki, Product, Promoted, Semiring
 from .factors import Factors, rows_by_k
 
 TINY_TERMS, TINY_DEPTH, TINY_BATCH = 128, 8, 256
+DOTS_FROM = 2**12  # terms in all
 
 
 @attrs.frozen(eq=False)
@@ -30,16 +31,32 @@ class Pattern:
 
 
 def written_out(plain: Factors) -> list[Factors]:
-    """Where a tile would be nearly empty, each element as a formula: if nothing is summed, or matrices are tiny."""
-    (m, n, k), dtype = plain.sizes, plain.types.accumulator
-    tiny = 0 < m * n * k <= TINY_TERMS and k <= TINY_DEPTH and math.prod(plain.batch) >= TINY_BATCH
-    if type(plain.operator) is not Product or not (plain.matrices.unsummed or (tiny and plain.matrices.in_order)):
+    """Where a tile would be nearly empty, each element as a formula.
+
+    That is if matrices are tiny, if nothing is summed, or if no element is used twice: then the sums are a fold's.
+    """
+    (m, n, k), dtype, matrices = plain.sizes, plain.types.accumulator, plain.matrices
+    if type(plain.operator) is not Product:
         return []
-    a, b = (x.converted(dtypes.like(x.dtype, dtype)) for x in plain.matrices.unsummed or (plain.a, plain.b))
-    if plain.matrices.unsummed:
-        return [attrs.evolve(plain, product=a * b)]
-    terms = [a[..., at, None] * b[..., None, at, :] for at in range(k)]
-    return [attrs.evolve(plain, product=sum(terms[1:], terms[0]).broadcast_to((*plain.batch, m, n)))]
+
+    def wide(x: Symbol) -> Symbol:
+        return x.converted(dtypes.like(x.dtype, dtype))
+
+    if 0 < m * n * k <= TINY_TERMS and k <= TINY_DEPTH and math.prod(plain.batch) >= TINY_BATCH and matrices.in_order:
+        terms = [wide(plain.a)[..., at, None] * wide(plain.b)[..., None, at, :] for at in range(k)]
+        return [attrs.evolve(plain, product=sum(terms[1:], terms[0]).broadcast_to((*plain.batch, m, n)))]
+    is_reused = any(uses > 1 and not _is_uniform(x) for x, uses in ((plain.a, n), (plain.b, m)))
+    is_folded = not is_reused and math.prod((*plain.batch, m, n, k)) >= DOTS_FROM
+    if matrices.spread is None or (matrices.summed and not is_folded):
+        return []
+    a, b = map(wide, matrices.spread())
+    product = a * b
+    axes = tuple(range(-matrices.summed, 0))
+    return [attrs.evolve(plain, product=product.sum(axes, product.dtype) if axes else product)]
+
+
+def _is_uniform(x: Symbol) -> bool:
+    return all(node.op != "coordinate" for node in x.graph.nodes_in(x))
 
 
 def variants(plain: Factors, patterns: Sequence[Pattern | None], capability: int) -> list[Factors]:
