@@ -61,6 +61,8 @@ def map_arguments(
 
     Each component then becomes `finish(itself, its copy with the new fields, role)`.
     """
+    if tree is None:
+        return None
     if isinstance(tree, Component):
         fields = {
             key: map_arguments(function, getattr(tree, key), inner, f"{name}.{key}", finish)
@@ -68,5 +70,5 @@ def map_arguments(
         }
         return finish(tree, rebuilt(tree, **fields), role)
     if type(tree) is tuple:
-        return tuple(map_arguments(function, item, role, f"{name}[{at}]", finish) for at, item in enumerate(tree))
-    return tree if role is Role.STATIC or tree is None else function(tree, role, name)
+        return tuple([map_arguments(function, item, role, f"{name}[{at}]", finish) for at, item in enumerate(tree)])
+    return tree if role is Role.STATIC else function(tree, role, name)

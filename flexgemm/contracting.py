@@ -70,7 +70,8 @@ def einsum(
     count = len(parsed(subscripts).operands)
     if len(arrays) < count or (len(arrays) > count and fields.get("epilogue") is None):
         raise ValueError(f"the subscripts {subscripts!r:.80} name {count} operands, but {len(arrays)} were given")
-    linear = linear_epilogue(alpha, beta, fields.get("epilogue"))
+    is_plain = type(alpha) is type(beta) is int and (alpha, beta) == (1, 0)
+    linear = None if is_plain else linear_epilogue(alpha, beta, fields.get("epilogue"))
     if beta and (out is None or isinstance(out, tuple)):
         raise ValueError("beta scales what out holds, so it needs an out, of one array")
     operands, others = list(arrays[:count]), arrays[count:]

@@ -13,12 +13,13 @@ from ..sparse.layouts import as_layout, is_sparse
 from .arguments import Arguments
 from .borrowing import call_on_loan, has_foreign
 from .fingerprint import Volatile
-from .keys import READERS, read_static
+from .keys import LENT, READERS, read_static
 from .prepared import DeviceCall, HostCall, OutOfMemory
 
 MAX_CALLS = 4096
 _calls: dict[Any, DeviceCall | HostCall] = {}
 _shortcuts: dict[Any, Callable[..., Any]] = {}
+_on_loan: set[Any] = set()  # the keys of calls that are known to borrow their arrays
 
 
 def call(a: Any, b: Any, operands: tuple[Any, ...], fields: dict[str, Any], out: Any, stream: Any) -> Any:
@@ -53,16 +54,29 @@ def _taken_over(key: Any, a: Any, b: Any, operands: Any, fields: dict[str, Any],
     """The result of a call that is not simply planned and launched; for any other, `NotImplemented`."""
     if stream is None and (shortcut := _shortcuts.get(key)):
         return shortcut(a, b, operands, fields)
+    if key in _on_loan:
+        return _borrowing(a, b, operands, fields, out, stream)
     if is_sparse(a) or is_sparse(b):
         return call(as_layout(a, 0, stream), as_layout(b, 1, stream), operands, fields, out, stream)
     if (module := operation_for(fields | {"a": a, "b": b, "operands": operands, "out": out})) is None:
-        return NotImplemented
+        if not has_foreign(Arguments.of(a, b, operands, fields, out)):
+            return NotImplemented
+        if key is not None and not is_unready(key, but_for_loans=True):
+            if len(_on_loan) >= MAX_CALLS:
+                _on_loan.clear()
+            _on_loan.add(key)
+        return _borrowing(a, b, operands, fields, out, stream)
     is_keyed = key is not None and out is None and stream is None and not is_unready(key)
     if not is_keyed or (shortcut := module.shortcut(a, b, operands, fields)) is None:
         return module.call(a, b, operands, fields, out, stream)
     if len(_shortcuts) >= MAX_CALLS:
         _shortcuts.clear()
     return _shortcuts.setdefault(key, shortcut)(a, b, operands, fields)
+
+
+def _borrowing(a: Any, b: Any, operands: Any, fields: dict[str, Any], out: Any, stream: Any) -> Any:
+    given = Arguments({"a": a, "b": b, "operands": operands, **fields, "out": out})
+    return call_on_loan(given, stream, lambda views: call(*views.parts(), stream))
 
 
 def operation_for(arguments: dict[str, Any]) -> ModuleType | None:
@@ -84,8 +98,6 @@ def forget_calls() -> None:
 
 
 def _cold_call(given: Arguments, stream: Any, key: Any, available: float) -> Any:
-    if has_foreign(given):
-        return call_on_loan(given, stream, lambda views: call(*views.parts(), stream))
     arguments = given.checked()
     home = arguments.home()
     handle = None if stream is None else stream_handle(stream)
@@ -100,5 +112,7 @@ def _cold_call(given: Arguments, stream: Any, key: Any, available: float) -> Any
         return prepared.run(arguments.words(), given.values["out"])
 
 
-def is_unready(key: Any) -> bool:
-    return key is UNREADY or (type(key) is tuple and any(map(is_unready, key)))
+def is_unready(key: Any, *, but_for_loans: bool = False) -> bool:
+    if type(key) is tuple:
+        return any(is_unready(part, but_for_loans=but_for_loans) for part in key)
+    return key is UNREADY or (key is LENT and not but_for_loans)

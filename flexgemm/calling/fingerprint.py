@@ -118,22 +118,22 @@ class _Plain:
 
 def _function(function: types.FunctionType, within: tuple[Any, ...]) -> object:
     code, scope = function.__code__, function.__globals__
-    if any(function is outer for outer in within):
+    if id(function) in map(id, within):
         return code
     within = (*within, function)
     try:
-        used = [cell.cell_contents for cell in function.__closure__ or ()]
+        used = [cell.cell_contents for cell in function.__closure__] if function.__closure__ else []
     except ValueError:  # a variable that has no value yet
         raise Volatile from None
     if not from_library(scope.get("__name__")):
-        used += [scope.get(name) for name in _globals_read(code)]
+        used += map(scope.get, _globals_read(code))
     if function.__defaults__ or function.__kwdefaults__ or function.__dict__:
         used += [
             function.__defaults__,
             tuple((function.__kwdefaults__ or {}).items()),
             tuple(function.__dict__.items()),
         ]
-    return code, *[fingerprint(value, within) for value in used]
+    return (code, *[fingerprint(value, within) for value in used]) if used else (code,)
 
 
 def is_users(function: types.FunctionType) -> bool:
@@ -145,13 +145,24 @@ def is_users(function: types.FunctionType) -> bool:
 
 def class_fingerprint(cls: type, within: tuple[Any, ...] = ()) -> object:
     """A class, with its methods and attributes."""
-    if from_library(cls.__module__) or any(cls is outer for outer in within):
+    if from_library(cls.__module__) or id(cls) in map(id, within):
         return cls
-    members: list[Any] = [("", type(cls))]
+    state: list[Any] = []
     for base in cls.__mro__:
-        for name, member in () if from_library(base.__module__) else vars(base).items():
-            member = member.fget if type(member) is property else getattr(member, "__func__", member)
-            written = isinstance(member, types.FunctionType) and is_users(member)
-            if written or not (name.startswith("__") or type(member) is types.MemberDescriptorType):
-                members.append((name, member))
-    return cls, *[(name, fingerprint(member, (*within, cls))) for name, member in members]
+        if not from_library(base.__module__):
+            state += base, *(scope := vars(base)), *map(id, scope.values())
+    within = (*within, cls)
+    return cls, *[(name, fingerprint(member, within)) for name, member in _members(cls, tuple(state))[0]]
+
+
+@functools.lru_cache(maxsize=256)
+def _members(cls: type, state: tuple[Any, ...]) -> tuple[list[tuple[str, Any]], object]:
+    """Those that the user wrote. All the rest are kept too, so that no id in `state` can come to mean another."""
+    members: list[tuple[str, Any]] = [] if type(cls) is type else [("", type(cls))]
+    everything = [item for base in cls.__mro__ if not from_library(base.__module__) for item in vars(base).items()]
+    for name, member in everything:
+        member = member.fget if type(member) is property else getattr(member, "__func__", member)
+        written = isinstance(member, types.FunctionType) and is_users(member)
+        if written or not (name.startswith("__") or type(member) is types.MemberDescriptorType):
+            members.append((name, member))
+    return members, everything

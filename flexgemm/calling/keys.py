@@ -11,18 +11,23 @@ import numpy as np
 
 from ..component import Component, Role, roles
 from ..interop import UNREADY, framework_of
+from ..interop.foreign import FRAMEWORK as FOREIGN
 from ..lang import dtypes
 from ..lang.dtypes import DType, boolean, c128, f64, i32, i64
 from ..planning.forms import Form
-from .fingerprint import class_fingerprint, fingerprint
+from .fingerprint import class_fingerprint, fingerprint, from_library
 
 Reader = Callable[[Any, list[Any]], object]
 MAX_READERS = 512
+LENT = "lent"  # the key of an array that must be borrowed, and so is unready too
+_STATIC, _SIZE = Role.STATIC, Role.SIZE  # an enum is slow to look a member up in
 _double = struct.Struct("d").pack
 
 
 def scalar_type(x: Any) -> DType | None:
     """How a scalar reaches a kernel, or None if `x` is not one."""
+    if type(x) is int and -(2**31) <= x < 2**31:
+        return i32
     if isinstance(x, bool | np.bool_):
         return boolean
     if isinstance(x, int | np.integer):
@@ -38,11 +43,19 @@ def _read_float(x: float, words: list[Any]) -> object:
     return float
 
 
+def _read_none(x: None, words: list[Any]) -> None:
+    return None
+
+
 def _read_other(x: Any, words: list[Any]) -> object:
     if (dtype := scalar_type(x)) is None:
-        return None if x is None else UNREADY
+        return UNREADY
     words.append(np.asarray(x, dtype).tobytes() if dtype.kind in "fc" else int(x))
     return dtype.char
+
+
+def _read_lent(x: Any, words: list[Any]) -> object:
+    return LENT
 
 
 def _read_tuple(items: tuple[Any, ...], words: list[Any]) -> object:
@@ -50,18 +63,17 @@ def _read_tuple(items: tuple[Any, ...], words: list[Any]) -> object:
 
 
 def read_component(component: Component, words: list[Any]) -> object:
-    key = [class_fingerprint(type(component))]
+    key = [class_fingerprint(cls := type(component))]
     if hasattr(component, "__dict__"):  # it may have more than its fields
-        key.append(
-            fingerprint({name: x for name, x in vars(component).items() if name not in dict(roles(type(component)))})
-        )
-    for name, role in roles(type(component)):
+        fields = dict(roles(cls))
+        key.append(fingerprint({name: x for name, x in vars(component).items() if name not in fields}))
+    for name, role in roles(cls):
         value = getattr(component, name)
-        if role is Role.STATIC:
+        if role is _STATIC:
             key.append(read_static(value, words))
         else:
             key.append(READERS[type(value)](value, words))
-            if role is Role.SIZE and not isinstance(value, float):
+            if role is _SIZE and not isinstance(value, float):
                 key.append(fingerprint(value))
     return tuple(key)
 
@@ -83,13 +95,15 @@ class _Readers(dict[type, Reader]):
     """For each type of argument, the function that adds its words and gives its key."""
 
     def __missing__(self, cls: type) -> Reader:
-        if issubclass(cls, Component):
-            return read_component  # not kept, so that a short-lived class can go
-        framework = framework_of(cls)
-        reader = framework.read if framework else _read_other
+        reader: Reader = read_component
+        if not issubclass(cls, Component):
+            framework = framework_of(cls)
+            reader = _read_lent if framework is FOREIGN else framework.read if framework else _read_other
+        elif not from_library(cls.__module__):
+            return reader  # not kept, so that a short-lived class can go
         if len(self) < MAX_READERS:
             self[cls] = reader
         return reader
 
 
-READERS = _Readers({float: _read_float, tuple: _read_tuple})
+READERS = _Readers({float: _read_float, tuple: _read_tuple, type(None): _read_none})

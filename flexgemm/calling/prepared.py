@@ -1,6 +1,8 @@
 """A call that is ready to launch: its plan, bound to a device and to a framework's allocator and streams."""
 
 import itertools
+import operator
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -125,8 +127,20 @@ def noter(arguments: Arguments, slots: list[int]) -> Callable[[Any], object]:
     if "out" in written:
         return written["out"].written
 
-    def note(x: Any, role: Role, name: str) -> None:
-        if name in written:
-            written[name].written(x)
+    # Mirrors have no one to tell, and a host call gives theirs no `out` to look in.
+    paths = [(framework.written, _path(name)) for name, framework in written.items() if framework is not MIRRORS]
 
-    return lambda out: map_arguments(note, out, Role.ARRAY, "out")
+    def note(out: Any) -> None:
+        for tell, path in paths:
+            x = out
+            for step in path:
+                x = step(x)
+            tell(x)
+
+    return note
+
+
+def _path(name: str) -> list[Callable[[Any], Any]]:
+    """The steps from `out` to one of its arrays, such as "out[1].matrix"."""
+    steps = re.findall(r"\.(\w+)|\[(\d+)\]", name)
+    return [operator.attrgetter(field) if field else operator.itemgetter(int(at)) for field, at in steps]

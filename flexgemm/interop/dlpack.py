@@ -85,9 +85,9 @@ def _carrier(dtype: DType) -> DType:
 
 def _opened(capsule: object, name: str) -> tuple[Any, Any]:
     """Its tensor, and the versioned struct round that, if it has one."""
-    if _is_named(capsule, b"dltensor"):
-        return _Tensor.from_address(_address(capsule, b"dltensor")), None
     if not _is_named(capsule, b"dltensor_versioned"):
+        if _is_named(capsule, b"dltensor"):
+            return _Tensor.from_address(_address(capsule, b"dltensor")), None
         raise TypeError(f"{name}.__dlpack__() must give an unused DLPack capsule, not {capsule!r:.60}")
     managed = _Versioned.from_address(_address(capsule, b"dltensor_versioned"))
     if managed.version[0] != VERSION[0]:
@@ -114,7 +114,8 @@ def imported(x: Any, name: str, stream: int | None) -> Memory:
     shape = tuple(tensor.shape[: tensor.ndim])
     strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else row_major([x or 1 for x in shape])
     # Byte offsets wrap as they do in C, in case a producer divided a negative one as if it were unsigned.
-    strides = tuple(ctypes.c_int64(x * dtype.itemsize).value // dtype.itemsize for x in strides)
+    if strides and not -(2**58) < min(strides) <= max(strides) < 2**58:
+        strides = tuple(ctypes.c_int64(x * dtype.itemsize).value // dtype.itemsize for x in strides)
     writable = managed is None or not managed.flags & (_READ_ONLY | _COPIED)  # a write to a copy would be lost
     return Memory(tensor.data + tensor.byte_offset, ArrayInfo(dtype, shape, strides), writable, (x, capsule))
 

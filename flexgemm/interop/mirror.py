@@ -1,7 +1,6 @@
 """Mirrors: host arrays as a device has them, and other libraries' device arrays, for the length of a call."""
 
 import contextlib
-import functools
 import math
 import operator
 from collections.abc import Callable, Iterator
@@ -135,7 +134,9 @@ class Mirrors(Framework):
         return x.info
 
     def allocator(self, like: Mirror, shape: tuple[int, ...], dtype: DType) -> Callable[[], Any]:
-        return functools.partial(Mirror.empty, like.device, shape, dtype)
+        device, info = like.device, ArrayInfo(dtype, shape, row_major(shape))
+        size = math.prod(shape) * dtype.itemsize
+        return lambda: Mirror(device, info, device.allocate(size, _stream.get()))
 
     def stream_getter(self, like: Mirror) -> Callable[[], int]:
         return current_stream
