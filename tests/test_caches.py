@@ -24,6 +24,7 @@ from flexgemm.backends.cuda import compiler, driver
 from flexgemm.backends.emulator import Emulator
 from flexgemm.calling import dispatch, keys
 from flexgemm.calling.groups import dispatch as groups
+from flexgemm.memo import Bounded
 from flexgemm.planning.scheduling import store
 from flexgemm.sparse import workshop
 
@@ -214,14 +215,12 @@ def test_every_memo_has_a_bound():
 
 
 def test_the_tables_of_calls_stay_within_their_bounds(monkeypatch):
-    tables = [(dispatch, "MAX_CALLS", "_calls"), (groups, "MAX_GROUPS", "_groups")]
-    tables.append((workshop, "MAX_PROGRAMS", "_programs"))
-    for module, bound, table in tables:
-        monkeypatch.setattr(module, bound, 2)
-        monkeypatch.setattr(module, table, {})
+    tables = [(dispatch, "_calls"), (groups, "_groups"), (workshop, "_programs")]
+    for module, table in tables:
+        monkeypatch.setattr(module, table, Bounded(2))
     for rows, name in itertools.product(range(6, 10), ["matmul", "grouped", "spgemm"]):
         check(*calls(NumPy(), 0, rows)[name])
-    assert all(0 < len(getattr(module, table)) <= 2 for module, _, table in tables)
+    assert all(0 < len(getattr(module, table)) <= 2 for module, table in tables)
 
 
 def test_short_lived_array_classes_do_not_pile_up(monkeypatch):
@@ -290,7 +289,7 @@ def grow():
 def test_a_hundred_thousand_calls_on_changing_shapes_leak_nothing(monkeypatch):
     """4,000 shapes, of which the first 1,000 fill the caches. Other processes use the card, so only ours is counted."""
     torch, device = pytest.importorskip("torch"), device_for_host_arrays()
-    monkeypatch.setattr(dispatch, "MAX_CALLS", 100)
+    monkeypatch.setattr(dispatch._calls, "most", 100)
     spec = fg.Gemm(epilogue=scaled, schedule=fg.Schedule(tile=(64, 64, 64), cluster=(1, 1), split=1, swap=False))
     left, right = (torch.ones(1024, 1024, dtype=torch.float16, device="cuda") for _ in range(2))
     shapes = list(itertools.product(range(64, 224, 8), range(64, 224, 8), range(64, 144, 8)))

@@ -9,6 +9,7 @@ from typing import Any
 from ..component import Role
 from ..interop import UNREADY, framework_of
 from ..interop.base import stream_handle
+from ..memo import Bounded
 from ..sparse.layouts import as_layout, is_sparse
 from .arguments import Arguments
 from .borrowing import call_on_loan, has_foreign
@@ -17,9 +18,9 @@ from .keys import LENT, READERS, read_static
 from .prepared import DeviceCall, HostCall, OutOfMemory
 
 MAX_CALLS = 4096
-_calls: dict[Any, DeviceCall | HostCall] = {}
-_shortcuts: dict[Any, Callable[..., Any]] = {}
-_on_loan: set[Any] = set()  # the keys of calls that are known to borrow their arrays
+_calls = Bounded[DeviceCall | HostCall](MAX_CALLS)
+_shortcuts = Bounded[Callable[..., Any]](MAX_CALLS)
+_on_loan = Bounded[bool](MAX_CALLS)  # calls that are known to borrow their arrays
 
 
 def call(a: Any, b: Any, operands: tuple[Any, ...], fields: dict[str, Any], out: Any, stream: Any) -> Any:
@@ -62,16 +63,13 @@ def _taken_over(key: Any, a: Any, b: Any, operands: Any, fields: dict[str, Any],
         if not has_foreign(Arguments.of(a, b, operands, fields, out)):
             return NotImplemented
         if key is not None and not is_unready(key, but_for_loans=True):
-            if len(_on_loan) >= MAX_CALLS:
-                _on_loan.clear()
-            _on_loan.add(key)
+            _on_loan[key] = True
         return _borrowing(a, b, operands, fields, out, stream)
     is_keyed = key is not None and out is None and stream is None and not is_unready(key)
     if not is_keyed or (shortcut := module.shortcut(a, b, operands, fields)) is None:
         return module.call(a, b, operands, fields, out, stream)
-    if len(_shortcuts) >= MAX_CALLS:
-        _shortcuts.clear()
-    return _shortcuts.setdefault(key, shortcut)(a, b, operands, fields)
+    _shortcuts[key] = shortcut
+    return shortcut(a, b, operands, fields)
 
 
 def _borrowing(a: Any, b: Any, operands: Any, fields: dict[str, Any], out: Any, stream: Any) -> Any:
@@ -106,8 +104,6 @@ def _cold_call(given: Arguments, stream: Any, key: Any, available: float) -> Any
         prepared = (HostCall if home.device is None else DeviceCall)(arguments, home, available)
         # A scalar that has been made an array has a word of the wrong kind.
         if key is not None and not is_unready(key) and len(given.arrays()) == len(arguments.arrays()):
-            if len(_calls) >= MAX_CALLS:
-                forget_calls()
             _calls[key] = prepared
         return prepared.run(arguments.words(), given.values["out"])
 

@@ -74,6 +74,10 @@ def fingerprint(value: Any, within: tuple[Any, ...] = ()) -> object:
         return value
     if kind is float:
         return kind, value.hex()  # which tells 0.0 from -0.0, and equals itself for NaN
+    if kind is complex:
+        return kind, value.real.hex(), value.imag.hex()
+    if kind is slice:
+        return kind, fingerprint((value.start, value.stop, value.step), within)
     if kind.__module__ == "torch" and kind.__name__ == "dtype":
         return kind, value
     if kind in (tuple, frozenset, list, set, dict):

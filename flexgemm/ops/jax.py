@@ -22,6 +22,7 @@ from ..interop.mirror import Mirror, on_stream
 from ..lang import dtypes
 from ..lang.dtypes import NARROW_FLOATS
 from ..lang.tensor import row_major
+from ..memo import Bounded
 from ..planning.spec import Spec
 from ..taping.calls import Call, arrays_in
 from ..taping.derivatives import NoGradient, is_inexact
@@ -29,7 +30,6 @@ from ..taping.frozen import Frozen, Outline
 from ..taping.program import Library
 from .bundle import Bundle, Gradients, assembled, members, vmapped
 
-MAX_OPERATIONS = 1024
 _held = jax.dtypes.canonicalize_dtype  # 64-bit types become 32-bit ones, unless they are enabled
 LIBRARY = Library(
     total=lambda x, axes, dtype: x.sum(axes, _held(dtype), keepdims=True),
@@ -39,7 +39,7 @@ LIBRARY = Library(
     zeros_like=jnp.zeros_like,
     conjugates=False,
 )
-_operations: dict[Any, Callable[..., Any]] = {}
+_operations = Bounded[Callable[..., Any]](1024)
 
 
 def call(a: Any, b: Any, operands: tuple[Any, ...], fields: dict[str, Any], out: Any, stream: Any) -> Any:
@@ -61,8 +61,6 @@ def _run(calls: Sequence[tuple[Call, Any]], group: Group | None, stream: Any) ->
     scalars = tuple(None if isinstance(x, jax.Array) else np.asarray(x).item() for x in leaves)
     key = *(x.identity for x in frozen), bundle.batching, repr(scalars)
     if (operation := _operations.get(key)) is None:
-        if len(_operations) >= MAX_OPERATIONS:
-            _operations.clear()
         taped = attrs.evolve(bundle, calls=[x.call for x in frozen])
         operation = _operations[key] = _Operation(taped, frozen, scalars).compiled()
     return assembled(frozen, operation(*(x for x in leaves if isinstance(x, jax.Array))))

@@ -16,9 +16,9 @@ from ..interop.mirror import Mirror
 from ..lang import Pointer, Slot, launch, overlapped
 from ..lang.arguments import rebuilt
 from ..lang.dtypes import DType, i32, u8
+from ..memo import Bounded
 
-MAX_PROGRAMS = 1024
-_programs: dict[tuple[Any, ...], Program] = {}
+_programs = Bounded[Program](1024)
 _checked: dict[Any, tuple[DType, Device]] = {}  # by an array's key, less its shape
 
 
@@ -179,8 +179,6 @@ class Workshop:
             if (program := _programs.get(whole := tuple(key))) is None:
                 slots: list[Slot] = []
                 trees = [_slotted(x, slots) for x in arguments]
-                if len(_programs) >= MAX_PROGRAMS:
-                    _programs.clear()
                 kernel = overlapped(kernel, beside) if self.device.target.has_tma else kernel
                 program = _programs[whole] = self.device.load([launch(kernel, Slot(len(slots), i32), *trees)])
             words.append(blocks)

@@ -18,11 +18,11 @@ from ..interop import ArrayInfo
 from ..interop.mirror import Mirror
 from ..lang.dtypes import DType
 from ..lang.tensor import row_major
+from ..memo import Bounded
 from ..planning.spec import Spec
 from .calls import Call
 from .recording import Recording
 
-MAX_FROZEN = 1024
 FUNCTIONS = ("transform_a", "transform_b", "epilogue")
 
 
@@ -94,7 +94,7 @@ class Frozen:
         return cls(spied.having(**tapes), tuple(outlines), (a, b), spec, recordings, results, posed.assembled)
 
 
-_kept: dict[Any, Any] = {}
+_kept = Bounded[Any](1024)
 
 
 def _key(call: Call) -> object:
@@ -108,7 +108,5 @@ def remembered(make: Callable[..., Any], call: Call, *others: Any) -> Any:
     except Volatile:
         return make(call, *others)
     if (found := _kept.get(key)) is None:
-        if len(_kept) >= MAX_FROZEN:
-            _kept.clear()
         found = _kept[key] = make(call, *others)
     return found

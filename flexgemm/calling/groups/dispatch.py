@@ -10,6 +10,7 @@ from ...backends import Device, device_for_host_arrays
 from ...component import Role, map_arguments
 from ...interop.base import stream_handle
 from ...interop.mirror import Mirror, Uploads
+from ...memo import Bounded
 from ..arguments import Arguments, Found
 from ..borrowing import call_on_loan, has_foreign
 from ..dispatch import call, is_unready, operation_for
@@ -18,8 +19,7 @@ from .group import Group, Reading
 from .overlaps import Overlaps
 from .sorting import Sorting, alike, blaming
 
-MAX_GROUPS = 64
-_groups: dict[Any, "GroupCall"] = {}
+_groups: Bounded["GroupCall"] = Bounded(64)
 
 
 class GroupCall:
@@ -120,8 +120,6 @@ def _prepared(group: Group, reading: Reading, home: Found | None = None) -> Grou
         assert home.device is not None
         prepared = GroupCall(Sorting(group, reading, sets, home.device.target), home)
         if reading.shared is not None:
-            if len(_groups) >= MAX_GROUPS:
-                _groups.clear()
             _groups[key] = prepared
     return prepared
 
