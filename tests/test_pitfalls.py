@@ -21,7 +21,7 @@ from flexgemm.calling.dispatch import forget_calls
 from flexgemm.interop import dlpack
 from flexgemm.interop.base import ArrayInfo
 from flexgemm.interop.mirror import Mirror
-from flexgemm.kernels import group
+from flexgemm.kernels import counting
 from flexgemm.lang.tensor import row_major
 from flexgemm.layouts import Compressed, Diagonal, Gather, Quantised, Scaled, Scatter
 from flexgemm.operators import MaxPlus, MinPlus, Semiring
@@ -320,7 +320,7 @@ def test_kernels_count_past_32_bits(name, monkeypatch, rng):
     narrow, large = sources(unbacked, 2**20 + 1), sources(unbacked, 2**27 + 1)
     assert (wide := large.keys() - narrow.keys()) and all(large[x].resources.registers for x in wide)
     narrow = sources(drawn, 45)
-    monkeypatch.setattr(group, "MAX_COUNT", 0)
+    monkeypatch.setattr(counting, "MAX_COUNT", 0)
     assert sources(drawn, 43).keys() - narrow.keys()
     arrays, out, fields = COUNTING[name](drawn, 43)
     expected = fg.Gemm(**fields).reference(*arrays)

@@ -116,6 +116,7 @@ COMPOSED = {
     "transform": plain(transform_a=np.abs),
     "reduction": plain(epilogue=lambda acc: (acc.max(0), acc.argmin(1))),
     "triangular": plain((200, 72, 200), wrap=lambda a, b: (Triangular(a), b)),
+    "long sum": plain((1, 1, 2**18), "i4"),
     "batch": plain((9, 9, 9), batch=(140,)),
     "tiny batch": plain((3, 3, 3), batch=(140,)),
     "grouped": functools.partial(grouped, dtype="f2"),

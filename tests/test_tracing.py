@@ -148,9 +148,10 @@ def test_state_in_objects_is_part_of_the_key(monkeypatch):
             return acc * self.gain
 
     holder, component, polynomial, gains = Holder(), Open(), np.poly1d([0.0, 1.0]), [0]
+    everything, unit = slice(None), 1j
     functions = [
         lambda x: x * Holder().gain, lambda x: x * holder[0], lambda x: x * holder.gain, component,
-        lambda x: x * gains[0], lambda x: x * float(polynomial(0)),
+        lambda x: x * gains[0], lambda x: x[everything] * (gains[0] * unit.imag), lambda x: x * float(polynomial(0)),
     ]  # fmt: skip
     for gain in (2, 3):
         monkeypatch.setitem(globals(), "GAIN", gain)

@@ -17,7 +17,7 @@ from ..lang.formula import Formula
 from ..lang.isa import memory
 from ..lang.isa.threads import WARP
 from ..lang.monoids import Monoid, State, across, along, chained
-from .group import counted, unravel
+from .counting import counted, unravel
 
 AT_ONCE = 8  # terms, or runs of them, that a thread loads before it folds them
 LONGEST_RUN = 8

@@ -10,7 +10,7 @@ from ..lang import Value, block_count, block_index, loop, loop_while, variable, 
 from ..lang.dtypes import i32, u64
 from ..lang.shared import alternatives
 from ..lang.tables import Column, Tabulated
-from .group import unravel
+from .counting import unravel
 from .multistage import multistage
 from .order import Reach, Skipping, Work
 from .stages import Factor, Recipe

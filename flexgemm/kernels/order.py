@@ -11,7 +11,7 @@ import numpy as np
 from ..lang import Size, Value, as_value, block_count, block_index, ceil_div, loop, when
 from ..lang.dtypes import i32, i64
 from ..lang.formula import Formula
-from .group import unravel
+from .counting import unravel
 from .schedule import Schedule
 
 MAX_SQUARE = 16  # the side of a square in Z-order

@@ -19,7 +19,7 @@ from ..lang.formula import Formula
 from ..lang.isa.threads import WARP
 from ..lang.monoids import along
 from .boxes import vector_bytes
-from .group import counted, unravel
+from .counting import counted, unravel
 from .order import Reach
 
 THREADS = 256

@@ -16,7 +16,7 @@ from ..lang.dtypes import i32
 from ..lang.formula import Formula
 from ..lang.isa import memory
 from ..operators.termwise import Parts, Termwise
-from .group import unravel
+from .counting import unravel
 
 THREADS = 256
 AT_ONCE = 4  # entries whose rows of B a thread has in flight

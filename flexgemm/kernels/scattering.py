@@ -14,8 +14,8 @@ from ..lang import Size, Tensor, arange, ceil_div, loop_while, variable, when
 from ..lang.dtypes import DType, i32
 from ..lang.formula import Formula
 from ..lang.monoids import along
+from .counting import counted, unravel
 from .folding import run_length, store_run
-from .group import counted, unravel
 
 THREADS = 128
 WAYS = 32  # runs that one launch merges into one

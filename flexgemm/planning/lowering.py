@@ -9,9 +9,9 @@ import attrs
 import numpy as np
 
 from ..backends import Target
+from ..kernels.counting import MAX_COUNT
 from ..kernels.folding import Folding, fold
 from ..kernels.gathering import Gathered
-from ..kernels.group import MAX_COUNT
 from ..kernels.merging import Merging
 from ..kernels.multistage import multistage
 from ..kernels.order import Banded, Clipped, Conditional, Panel, Rounds, Skipping
