@@ -18,6 +18,7 @@ from .planning.factors import product_type
 from .planning.forms import MAX_EXTENT
 from .planning.posing import part_types
 from .planning.spec import Spec
+from .sparse.binding import Vector
 from .sparse.by_rows import RowProduct
 from .sparse.by_tiles import Cutting, TileProduct, tensor_cores
 from .sparse.choosing import METHODS, symbolic
@@ -26,7 +27,7 @@ from .sparse.kernels.survey import ROUNDS, compare
 from .sparse.kernels.team import BLOCK
 from .sparse.operands import Operand, Source
 from .sparse.tiled import Given, Tiled
-from .sparse.workshop import Vector, Workshop
+from .sparse.workshop import Workshop
 
 
 def spgemm(

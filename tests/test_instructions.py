@@ -37,6 +37,7 @@ def words(*shape):
 def identities(out):
     lang.configure(threads=64)
     lang.start_early()
+    threads.admit_later_kernels()
     t, block = lang.thread_index(), lang.block_index()
     wide = lang.shuffle(t.astype("i8") << 33, lang.lane_index() ^ 5) >> 33
     values = [

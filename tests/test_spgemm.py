@@ -12,7 +12,7 @@ from flexgemm.backends import TARGETS, device_for_host_arrays
 from flexgemm.backends.cuda import compiler, printer
 from flexgemm.backends.emulator import Emulator
 from flexgemm.operators import MaxMin, MaxPlus, MinPlus, OrAnd, Semiring
-from flexgemm.sparse import by_rows, choosing, workshop
+from flexgemm.sparse import by_rows, choosing, ledger, workshop
 
 from .sparse_support import assert_product, checked, drawn, revalued, semiring_product, with_rows
 
@@ -152,8 +152,8 @@ def test_an_operator_is_not_traced_from_an_earlier_one_that_has_changed():
     factor[0] = 5.0
     assert fg.spgemm(a, a, operator=scaled([1.0]), method="tiles").data == 4
     assert fg.spgemm(a, a, operator=first).data == 20
-    programs = len(workshop._programs)
-    assert fg.spgemm(a, a, operator=scaled([1.0])).data == 4 and len(workshop._programs) == programs
+    programs = dict(workshop._programs)
+    assert fg.spgemm(a, a, operator=scaled([1.0])).data == 4 and workshop._programs == programs
 
 
 def test_or_and_sees_stored_zeros():
@@ -379,3 +379,15 @@ def test_deterministic_values_have_the_same_bits(rng, form):
     a = sp.coo_array((rng.standard_normal(len(rows)), (rows, columns)), shape=(3000, 3000)).asformat(form)
     first, *others = (fg.spgemm(a, a, deterministic=True).data for _ in range(4))
     assert all(np.array_equal(first, x) for x in others)
+
+
+@pytest.mark.parametrize("count", [0, 1, 257, 700, 4100])
+def test_counts_become_pointers_across_blocks(rng, monkeypatch, count):
+    monkeypatch.setattr(ledger, "MAX_STRETCHES", 3)
+    counts = rng.integers(0, 2**31, count, "i4")
+    with workshop.Workshop(counts, None) as work:
+        book = ledger.Ledger(work)
+        for dtype in map(np.dtype, ("i4", "i8")):  # as when the first overflows
+            pointers = book.pointers(work.vector(counts, "counts"), 1, dtype)
+            assert book.read().totals[1] == counts.sum()
+            assert np.array_equal(work.read(pointers), np.cumsum([0, *counts]).astype(dtype))

@@ -30,7 +30,7 @@ def start_early() -> None:
     await_earlier_kernels()
 
 
-@functools.cache
+@functools.lru_cache(maxsize=512)
 def overlapped(function: Callable[..., None], independent: bool) -> Callable[..., None]:
     """A kernel that starts early (sm_90). One that is `independent` of the last, itself overlapped, runs beside it.
 

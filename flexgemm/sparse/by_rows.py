@@ -7,15 +7,15 @@ from ..backends import Target
 from ..lang import ceil_div
 from ..lang.dtypes import DType, i32, u8
 from ..operators.termwise import Termwise
-from .kernels.analysis import THREADS, Lists, analyse
+from .binding import Vector
+from .kernels.analysis import THREADS, Lists, Relisting, analyse
 from .kernels.matrices import Csr
 from .kernels.merge import count_light_rows, fill_light_rows
-from .kernels.prefix import relist
 from .kernels.rows import Job, count_rows, fill_rows
 from .kernels.survey import Words
 from .kernels.team import BLOCK, Size
-from .ledger import AXES, LEDGER, SUMS, Ledger, Prefix, index_type
-from .workshop import Vector, Workshop
+from .ledger import AXES, LEDGER, Ledger, index_type
+from .workshop import Workshop
 
 SIZES = Size(32, 256, 256), Size(128, 1280, 1280), Size(512, 4352, 6144), Size(1024, 8192, 16384)
 LANE_ENTRIES = 6  # of a row, that each of its lanes should analyse
@@ -47,9 +47,8 @@ class Analysis:
         self.a, self.b, self.mask, self.sizes = a, b, mask, _sizes(work.device.target)
         work.device.check_size(TERM_COST * (a.entries + b.entries + a.rows + b.rows))
         pitch = min(a.rows, a.entries)
-        memory, self.sums, self.outlines, self.counts, listed, *words = work.carved(
+        memory, self.outlines, self.counts, listed, *words = work.carved(
             LEDGER,
-            SUMS,
             (4 * a.rows, i32),
             (a.rows, i32),
             (len(SIZES) * pitch, i32),
@@ -83,14 +82,12 @@ class RowProduct:
         self.light_blocks = ceil_div(a.rows, BLOCK) if sum(self.lengths) < a.rows else 0
         self._run_teams(work, count_rows, job, counts)
         work.run(count_light_rows, self.light_blocks, a, b, self.mask, job.outlines, counts, beside=any(self.lengths))
-        if any(self.lengths):
-            lists = Lists(self.lists.rows, self.lists.pitch, ledger.lengths(1))
-            work.run(relist, ceil_div(a.rows, THREADS), job.outlines, a.rows, lists, self.sizes)
-        prefix = Prefix(work, counts, ledger.totals(2), analysis.sums)
-        self.pointers, reading = prefix.pointers(index), ledger.read()
+        lists = Lists(self.lists.rows, self.lists.pitch, ledger.lengths(1))
+        relisting = Relisting(job.outlines, lists, self.sizes) if any(self.lengths) else None
+        self.pointers, reading = ledger.pointers(counts, 2, index, relisting), ledger.read()
         self.lengths, self.entries = reading.lengths(1), reading.totals[2]
         if index_type(self.entries, index) != index:
-            self.pointers = prefix.pointers(index_type(self.entries, index))
+            self.pointers = ledger.pointers(counts, 2, index_type(self.entries, index))
 
     def _run_teams(self, work: Workshop, kernel: Callable[..., None], job: Job, *arguments: object) -> None:
         """The largest first, for they take longest. The others run beside them."""

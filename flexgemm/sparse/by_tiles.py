@@ -6,13 +6,14 @@ from ..backends import Target
 from ..lang import ceil_div
 from ..lang.dtypes import DType, boolean, f32, f64, i32, u8, u16
 from ..operators.termwise import Termwise
+from .binding import Vector
 from .by_rows import Analysis, RowProduct
 from .kernels.conversion import IntoRows, IntoTiles, cut_tiles, place_rows, renumber, untile
 from .kernels.matrices import SIDE, Csr, Tiles
 from .kernels.team import BLOCK
 from .kernels.tiles import Job, find_patterns, find_values
-from .ledger import Ledger, Prefix, index_type
-from .workshop import Vector, Workshop
+from .ledger import Ledger, index_type
+from .workshop import Workshop
 
 WARPS = BLOCK // 32
 WARP_TILES = 4  # of C, that a warp should take
@@ -27,7 +28,7 @@ class Cutting:
         self.x, self.blocks, ledger = x.holding(None), ceil_div(x.rows or 1, BLOCK), Ledger(work)
         counts = work.empty(ceil_div(x.rows, SIDE), i32)
         work.run(cut_tiles, self.blocks, self.x, counts, None)
-        self.pointers = Prefix(work, counts, ledger.totals(0)).pointers(i32)
+        self.pointers = ledger.pointers(counts, 0, i32)
         self.count = ledger.read().totals[0]
 
     def tiles(self, work: Workshop, values: Vector | None) -> Tiles:
@@ -107,12 +108,11 @@ class TileProduct:
         sharers = max(1, min(ceil_div(grid.entries, WARPS * WARP_TILES * grid.rows or 1), 2**10))
         self.job, self.blocks = Job(a, b, grid, sharers, masks, counts), grid.rows * sharers if grid.entries else 0
         work.run(find_patterns, self.blocks, self.job, mask, filled if index is None else None)
-        prefix, self.placing = Prefix(work, counts, ledger.totals(0)), None
-        self.numbers = Prefix(work, filled, ledger.totals(1)).pointers(i32) if index is None else None
-        self.offsets = prefix.pointers(i32)
+        self.offsets, self.placing = ledger.pointers(counts, 0, i32), None
+        self.numbers = ledger.pointers(filled, 1, i32) if index is None else None
         self.entries, self.count = ledger.read().totals[:2]
         if index_type(self.entries, i32) != i32:
-            self.offsets = prefix.pointers(index_type(self.entries, i32))
+            self.offsets = ledger.pointers(counts, 0, index_type(self.entries, i32))
         if index is not None:
             self.placing = Placing(work, shape, grid, self.offsets, masks, self.entries, index)
 

@@ -1,20 +1,20 @@
 """What kernels tell the host: faults in the operands, and sums."""
 
-from typing import Any
-
 from ..lang import ceil_div, round_up
 from ..lang.dtypes import DType, i32, i64, u64
-from .kernels import prefix
+from .binding import Vector
+from .kernels.analysis import THREADS, Relisting
 from .kernels.matrices import END, Csr
+from .kernels.prefix import scan
 from .kernels.survey import BROKEN, FINDINGS, STRAY, UNSORTED, Words, survey
 from .kernels.team import BLOCK
-from .workshop import Vector, Workshop
+from .workshop import Workshop
 
-MAX_STRETCHES = 1024
+MAX_STRETCHES = 512
 WARP_ENTRIES = 256  # that a warp should survey
-LEDGER = 32, i32
 AXES = "row", "column"
-_LENGTHS, _TOTALS = 12, 20  # where those start, after three operands' findings
+_LENGTHS, _TOTALS, _SUMS = 12, 20, 26  # where those start, after three operands' findings
+LEDGER = _SUMS + 3 * 2 * MAX_STRETCHES, i32
 
 
 class Ledger:
@@ -29,6 +29,14 @@ class Ledger:
     def totals(self, which: int) -> Vector:
         return self.memory.part(_TOTALS + 2 * which, 1, u64)
 
+    def pointers(self, counts: Vector, which: int, dtype: DType, relisting: Relisting | None = None) -> Vector:
+        """The running sums of the counts, from 0. The last is left in that one of the totals."""
+        count, sums = counts.length, self.memory.part(_SUMS + 2 * MAX_STRETCHES * which, MAX_STRETCHES, u64)
+        stretch, pointers = round_up(ceil_div(count or 1, MAX_STRETCHES), THREADS), self.work.empty(count + 1, dtype)
+        arguments = counts, count, stretch, sums, self.totals(which), pointers, relisting
+        self.work.run(scan, ceil_div(count or 1, stretch), *arguments)
+        return pointers
+
     def survey(self, x: Csr, name: str, words: Words | None = None, axes: tuple[str, str] = AXES) -> None:
         run = max(1, min(32, WARP_ENTRIES * x.rows // (x.entries or 1)))
         self.work.run(survey, ceil_div(x.rows or 1, run * BLOCK // 32), x, run, self.watching(x, name, axes), words)
@@ -40,7 +48,7 @@ class Ledger:
 
     def read(self) -> "Reading":
         """It waits for the stream, and raises if an operand is not sound."""
-        numbers = self.work.read(self.memory)
+        numbers = self.work.read(self.memory.part(0, _SUMS))
         reading = Reading(numbers.tolist(), numbers[_TOTALS:].view(i64).tolist())
         for at, operand in enumerate(self.surveyed):
             broken, stray = reading.numbers[FINDINGS * at + BROKEN], reading.numbers[FINDINGS * at + STRAY]
@@ -68,23 +76,6 @@ class Reading:
 
     def lengths(self, which: int) -> list[int]:
         return self.numbers[_LENGTHS + 4 * which :][:4]
-
-
-SUMS = MAX_STRETCHES, i64
-
-
-class Prefix:
-    """Launches that turn counts into pointers, and leave their sum in `total`."""
-
-    def __init__(self, work: Workshop, counts: Vector, total: Vector, sums: Vector | None = None) -> None:
-        stretch = round_up(ceil_div(counts.length or 1, MAX_STRETCHES), prefix.STEP)
-        self.work, self.count, self.blocks = work, counts.length, ceil_div(counts.length or 1, stretch)
-        self.arguments: tuple[Any, ...] = counts, counts.length, stretch, sums or work.empty(*SUMS)
-        work.run(prefix.tally, self.blocks, *self.arguments, total)
-
-    def pointers(self, dtype: DType) -> Vector:
-        self.work.run(prefix.scan, self.blocks, *self.arguments, pointers := self.work.empty(self.count + 1, dtype))
-        return pointers
 
 
 def index_type(entries: int, least: DType) -> DType:

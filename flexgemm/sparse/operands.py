@@ -12,13 +12,14 @@ from ..memo import memoised
 from ..operators import Product
 from ..operators.termwise import Termwise
 from ..planning.forms import MAX_EXTENT
+from .binding import Vector
 from .by_rows import Analysis, RowProduct
 from .by_tiles import Cutting, Placing
 from .kernels.coordinates import count_entries, count_up, deal_entries, expand
 from .kernels.matrices import Csr, Tiles
 from .kernels.team import BLOCK
-from .ledger import AXES, Ledger, Prefix
-from .workshop import Vector, Workshop
+from .ledger import AXES, Ledger
+from .workshop import Workshop
 
 _TRANSPOSES = {"csr": "csc", "csc": "csr", "coo": "coo"}
 
@@ -123,7 +124,7 @@ class Operand:
         counts, blocks = work.cleared(work.empty(height, i32)), ceil_div(entries, BLOCK)
         findings = ledger.watching(Csr(0, height, entries, None, rows), self.name, self.axes[::-1])
         work.run(count_entries, blocks, rows, entries, height, counts, findings)
-        pointers = Prefix(work, counts, ledger.totals(0)).pointers(i32)
+        pointers = ledger.pointers(counts, 0, i32)
         ledger.read()
         picks, numbers = Csr(height, entries, entries, pointers, work.empty(entries, i32)), self._numbers(work, entries)
         work.run(deal_entries, blocks, rows, counts, picks)

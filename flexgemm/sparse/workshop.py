@@ -1,11 +1,9 @@
 """A device as one call uses it: arrays, launches and reading back. New sizes never trace or compile anything."""
 
 import contextlib
-import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
-import attrs
 import numpy as np
 
 from ..backends import Device, Program, device_for_host_arrays
@@ -13,63 +11,14 @@ from ..interop import UNREADY, Framework, framework_of
 from ..interop.base import stream_handle
 from ..interop.mirror import FRAMEWORK as MIRRORS
 from ..interop.mirror import Mirror
-from ..lang import Pointer, Slot, launch, overlapped
-from ..lang.arguments import rebuilt
-from ..lang.dtypes import DType, i32, u8
+from ..lang import launch, overlapped
+from ..lang.dtypes import DType, u8
 from ..memo import Bounded
+from .binding import Binding, Vector
 
-_programs = Bounded[Program](1024)
+MAX_VARIANTS = 64  # of one kernel
+_programs = Bounded[tuple[tuple[Any, Program], ...]](1024)
 _checked: dict[Any, tuple[DType, Device]] = {}  # by an array's key, less its shape
-
-
-class Vector:
-    """Elements that lie in a row on a device. Its `owner` keeps them there."""
-
-    __slots__ = ("address", "dtype", "length", "owner")
-
-    def __init__(self, address: int, dtype: DType, length: int, owner: Any) -> None:
-        self.address, self.dtype, self.length, self.owner = address, dtype, length, owner
-
-    def part(self, start: int, length: int, dtype: DType | None = None) -> "Vector":
-        return Vector(
-            self.address + start * self.dtype.itemsize, self.dtype if dtype is None else dtype, length, self.owner
-        )
-
-
-class _Records(dict[type, Callable[[Any], Any] | None]):
-    """For a class of records that can change, and so hold arguments, what gets their fields; otherwise None."""
-
-    def __missing__(self, cls: type) -> Callable[[Any], Any] | None:
-        is_record = attrs.has(cls) and cls.__setattr__ is object.__setattr__
-        self[cls] = operator.attrgetter(*attrs.fields_dict(cls)) if is_record else None
-        return self[cls]
-
-
-_RECORDS = _Records()
-
-
-def _flatten(items: Iterable[Any], key: list[Any], words: list[int]) -> None:
-    """Whatever is not an int, a vector or a record is compiled in."""
-    for x in items:
-        if (kind := type(x)) is Vector:
-            key.append(x.dtype)
-            words.append(x.address)
-        elif kind is int:
-            words.append(x)
-        elif x is None or (fields := _RECORDS[kind]) is None:
-            key.append(x)
-        else:
-            key.append(kind)
-            _flatten(fields(x), key, words)
-
-
-def _slotted(x: Any, slots: list[Slot]) -> Any:
-    if type(x) in (Vector, int):
-        slots.append(Slot(len(slots)) if type(x) is Vector else Slot(len(slots), i32))
-        return Pointer(slots[-1], x.dtype) if type(x) is Vector else slots[-1]
-    if _RECORDS[type(x)]:
-        return rebuilt(x, **{name: _slotted(getattr(x, name), slots) for name in attrs.fields_dict(type(x))})
-    return x
 
 
 class Workshop:
@@ -174,12 +123,10 @@ class Workshop:
     def run(self, kernel: Callable[..., None], blocks: int, *arguments: Any, beside: bool = False) -> None:
         """In the kernel, an int is an int32 and a vector is a `Pointer`. It may run `beside` the last one."""
         if blocks:
-            key, words = [kernel, self.device, beside], list[int]()
-            _flatten(arguments, key, words)
-            if (program := _programs.get(whole := tuple(key))) is None:
-                slots: list[Slot] = []
-                trees = [_slotted(x, slots) for x in arguments]
-                kernel = overlapped(kernel, beside) if self.device.target.has_tma else kernel
-                program = _programs[whole] = self.device.load([launch(kernel, Slot(len(slots), i32), *trees)])
-            words.append(blocks)
-            program(words, self.stream)
+            for read, program in (known := _programs.get(key := (kernel, self.device, beside), ())):
+                if words := read(blocks, *arguments):
+                    return program(words, self.stream)
+            binding = Binding((blocks, *arguments))
+            traced = launch(overlapped(kernel, beside) if self.device.target.has_tma else kernel, *binding.trees)
+            _programs[key] = (binding.words, self.device.load([traced])), *known[: MAX_VARIANTS - 1]
+            self.run(kernel, blocks, *arguments, beside=beside)

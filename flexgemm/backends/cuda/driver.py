@@ -14,17 +14,16 @@ class CudaError(RuntimeError):
 
 def check(result: tuple[Any, ...]) -> Any:
     """The value from a driver call, which returns its status first."""
-    status, *values = result
-    if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-        raise MemoryError("the GPU is out of memory")
-    if status:
+    if status := result[0]:
+        if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+            raise MemoryError("the GPU is out of memory")
         if status == cu.CUresult.CUDA_ERROR_NOT_INITIALIZED:
             raise CudaError(
                 f"{status.name}: the driver cannot be used in this process. If it was forked from one that had "
                 "started CUDA, use multiprocessing's 'spawn' or 'forkserver' method, or fork earlier"
             )
         raise CudaError(f"{status.name}: {cu.cuGetErrorString(status)[1].decode()}")
-    return values[0] if values else None
+    return result[1] if len(result) > 1 else None
 
 
 @functools.cache

@@ -55,6 +55,22 @@ def size_for(sizes: Sequence[Size], exceeds: Any) -> Any:
     return functools.reduce(np.add, (exceeds(size).astype(i32) for size in sizes[:-1]))
 
 
+@attrs.define(eq=False)
+class Relisting:
+    """Once the rows are counted, each goes to the smallest team that has room for it."""
+
+    outlines: Any
+    lists: Lists
+    sizes: tuple[Size, ...]
+
+    def relist(self, first: Value, stop: Value) -> None:
+        for base in lang.loop(first, stop, THREADS, name="base"):
+            row = base + lang.thread_index()
+            outline = self.outlines.read(row, 4, row < stop)
+            size = np.maximum(outline[LEAST], size_for(self.sizes, lambda x, needs=outline[DEMAND]: needs > x.cells))
+            self.lists.enlist(row, np.where((row < stop) & (outline[LEAST] >= 0), size, -1), len(self.sizes))
+
+
 def _summary(a: Csr, b: Csr, words: Words, start: Any, stop: Any, step: Any) -> tuple[Value, Value]:
     """For some of A's entries: their terms and words; and where those start, and the complement of where they stop."""
     work, reach = variable(0, f32, shape=(2,), name="work"), variable([END, -1], i32, name="reach")

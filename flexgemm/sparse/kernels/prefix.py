@@ -1,47 +1,40 @@
-"""From counts to pointers, in two launches. Each block has a stretch of the counts."""
-
-from typing import Any
+"""From counts to pointers, in one launch. Each block has a stretch of the counts."""
 
 import numpy as np
 
 from ... import lang
-from ...lang import Pointer, Value, arange, stack, variable, when
+from ...lang import Pointer, Value, arange, loop_while, stack, variable
 from ...lang.dtypes import i64, u64
 from ...lang.monoids import along
-from .analysis import DEMAND, LEAST, THREADS, Lists, size_for
-from .team import Size, Team
+from .analysis import THREADS, Relisting
+from .team import Team
 
 RUN = 4  # counts for a thread at a time
 STEP = RUN * THREADS
 
 
-def _stretch(count: Value, stretch: Value) -> tuple[Any, Any]:
-    first = lang.block_index() * stretch
-    return first, first + np.minimum(stretch, count - first)
-
-
-def tally(counts: Pointer, count: Value, stretch: Value, sums: Pointer, total: Pointer) -> None:
-    """Each stretch's sum. `total` must start at zero."""
+def scan(
+    counts: Pointer, count: Value, stretch: Value, sums: Pointer, total: Pointer, pointers: Pointer,
+    relisting: Relisting | None,
+) -> None:  # fmt: skip
+    """There is one more pointer than there are counts. `sums` must start at zero, or be from the same counts."""
     lang.configure(threads=THREADS)
-    team, mine, (first, stop) = Team(THREADS), variable(0, i64, name="mine"), _stretch(count, stretch)
+    team, block, dtype = Team(THREADS), lang.block_index(), pointers.dtype
+    first = block * stretch
+    stop = first + np.minimum(stretch, count - first)
+    mine = variable(0, i64, name="mine")
     for base in lang.loop(first, stop, STEP, name="base"):
         at = base + team.rank + arange(0, STEP, THREADS)
         mine += along(0)(np.add, counts.get(at, at < stop).astype(i64))[0]
-    whole = team.scan(mine.copy())[1]
-    with when(team.rank == 0):
-        sums[lang.block_index()] = whole
-        total.view(u64).atomic("add", 0, whole)
-
-
-def scan(counts: Pointer, count: Value, stretch: Value, sums: Pointer, pointers: Pointer) -> None:
-    """There is one more pointer than there are counts."""
-    lang.configure(threads=THREADS)
-    team, dtype, (first, stop) = Team(THREADS), pointers.dtype, _stretch(count, stretch)
-    mine = variable(0, dtype, name="mine")
-    for block in team.each(lang.block_index()):
-        mine += sums[block].astype(dtype)
-    before = variable(team.scan(mine.copy())[1], name="before")
+    own = team.scan(mine.copy())[1]
+    with lang.when(team.rank == 0):
+        sums.atomic("max", block, (own + 1).view(u64))
+    if relisting:
+        relisting.relist(first, stop)
+    earlier_stretches = team.scan(_awaited(team, sums, block))[1]
+    total.put(0, earlier_stretches + own, (stop == count) & (team.rank == 0))
     pointers.put(0, 0, (first == 0) & (team.rank == 0))
+    before = variable(earlier_stretches.astype(dtype), name="before")
     for base in lang.loop(first, stop, STEP, name="base"):
         at = base + team.rank * RUN + arange(RUN)
         ends = list(counts.get(at, at < stop).astype(dtype))
@@ -53,10 +46,12 @@ def scan(counts: Pointer, count: Value, stretch: Value, sums: Pointer, pointers:
         team.sync()
 
 
-def relist(outlines: Pointer, rows: Value, lists: Lists, sizes: tuple[Size, ...]) -> None:
-    """Once the rows are counted, each goes to the smallest team that has room for it."""
-    lang.configure(threads=THREADS)
-    row = lang.block_index() * THREADS + lang.thread_index()
-    outline = outlines.read(row, 4, row < rows)
-    size = np.maximum(outline[LEAST], size_for(sizes, lambda size: outline[DEMAND] > size.cells))
-    lists.enlist(row, np.where((row < rows) & (outline[LEAST] >= 0), size, -1), len(sizes))
+def _awaited(team: Team, sums: Pointer, blocks: Value) -> Value:
+    """This thread's share of the earlier blocks' sums, each posted plus one. None waits for a later block."""
+    share = variable(0, i64, name="share")
+    for block in team.each(blocks):
+        posted = variable(0, u64, name="posted")
+        for _ in loop_while(lambda: posted == 0):
+            posted[...] = sums.atomic("max", block, 0)
+        share += posted.view(i64) - 1
+    return share.copy()
