@@ -3,7 +3,6 @@
 Everything else in a tree is static: it is part of the kernel's identity, and the traced code sees it as it is.
 """
 
-import array
 import struct
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -74,14 +73,20 @@ class Table:
     def dtype(self) -> DType:
         return np.dtype((u8, len(self.data)))
 
-    def fill(self, data: np.ndarray, words: Sequence[Any]) -> None:
-        """Put a call's words in a copy of `data`."""
-        pointers = np.frombuffer(array.array("q", [words[at] for at in self.pointers]), i64)
-        data.view(i64)[self.places] = self.data.view(i64)[self.places] + pointers
-        for start, slot in self.scalars:
-            word = words[slot.index]
-            word = word if type(word) is bytes else struct.pack(slot.dtype.char, word)
-            data.data[start : start + len(word)] = word
+    def filler(self, data: np.ndarray) -> Callable[[Sequence[Any]], None]:
+        """A function that puts a call's words in this copy of the `data`."""
+        longs, offsets = data.view(i64), self.data.view(i64)[self.places]
+        picked, pack = np.empty_like(offsets), struct.Struct(f"{len(offsets)}q").pack_into
+
+        def fill(words: Sequence[Any]) -> None:
+            pack(picked, 0, *[words[at] for at in self.pointers])
+            longs[self.places] = offsets + picked
+            for start, slot in self.scalars:
+                word = words[slot.index]
+                word = word if type(word) is bytes else struct.pack(slot.dtype.char, word)
+                data.data[start : start + len(word)] = word
+
+        return fill
 
 
 Argument = Size | Long | Slot | TensorMap | Table

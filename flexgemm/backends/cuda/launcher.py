@@ -59,7 +59,7 @@ class Launcher:
         self._struct = ctypes.c_void_p(ctypes.addressof(self._memory) + start)
         self._parameters = ctypes.addressof(self._struct)
         self._fields: list[tuple[int, Callable[[Any], object]]] = []
-        self._tables: list[tuple[Table, np.ndarray]] = []
+        self._fillers: list[Callable[[Sequence[Any]], None]] = []
         for argument in launch.arguments:
             size = argument.dtype.itemsize
             start += -(ctypes.addressof(self._memory) + start) % min(size, 64)
@@ -68,8 +68,9 @@ class Launcher:
             elif isinstance(argument, Slot):
                 self._fields.append((argument.index, self._word_writer(argument, start)))
             elif isinstance(argument, Table):
-                self._tables.append((argument, np.frombuffer(memoryview(self._memory), np.uint8, size, start)))
-                self._tables[-1][1][:] = argument.data
+                data = np.frombuffer(memoryview(self._memory), np.uint8, size, start)
+                data[:] = argument.data
+                self._fillers.append(argument.filler(data))
             else:
                 struct.pack_into(argument.dtype.char, self._memory, start, argument)
             start += size
@@ -106,8 +107,8 @@ class Launcher:
                 for index, write in self._fields:
                     if words[index] != last[index]:
                         write(words[index])
-                for table, data in self._tables:
-                    table.fill(data, words)
+                for fill in self._fillers:
+                    fill(words)
                 self._words = words
             if stream != self._stream:
                 self._config.hStream = self._stream = stream

@@ -48,7 +48,7 @@ class Emulator:
         return run
 
     def _filled(self, table: Table, words: Sequence[Any]) -> HostBuffer:
-        table.fill(data := table.data.copy(), words)
+        table.filler(data := table.data.copy())(words)
         return self.memory.adopt(data)
 
     def _run(self, launch: Launch, arguments: list[Any]) -> None:

@@ -10,6 +10,8 @@ from ..arguments import Arguments
 from ..fingerprint import Volatile
 from ..keys import READERS, read_static
 
+_LISTS = list, tuple
+
 
 class Reading(NamedTuple):
     words: list[Any]  # the fields', and then each column's
@@ -33,20 +35,13 @@ class Group:
     ) -> "Group":
         if batching is not None and batching not in BATCHINGS:
             raise ValueError(f"batching is {batching!r:.60}; it must be None or one of {', '.join(BATCHINGS)}")
-        named = {"lefts": lefts, "rights": rights, **{f"operands[{at}]": x for at, x in enumerate(operands)}}
-        columns: list[Sequence[Any]] = []
-        for name, x in (named if out is None else named | {"out": out}).items():
-            if not isinstance(x, list | tuple) and not name.startswith("operands"):
-                raise TypeError(f"{name} must be a list, with an item for each product, not {type(x).__name__}")
-            columns.append(x if isinstance(x, list | tuple) else [x] * len(lefts))
-            if len(columns[-1]) != len(lefts):
-                lacking = name if len(x) < len(lefts) else "lefts"
-                raise ValueError(
-                    f"lefts has {len(lefts)} items, but {name} has {len(x)}: "
-                    f"there is no {lacking}[{min(len(x), len(lefts))}]"
-                )
-        if out is not None and type(None) in (kinds := list(map(type, out))):
-            raise TypeError(f"out[{kinds.index(type(None))}] is None, but out must have a place for every product")
+        columns = [_column(lefts, "lefts", lefts), _column(rights, "rights", lefts)]
+        for at, x in enumerate(operands):
+            columns.append(_column(x, f"operands[{at}]", lefts) if isinstance(x, _LISTS) else [x] * len(lefts))
+        if out is not None:
+            columns.append(_column(out, "out", lefts))
+            if type(None) in (kinds := list(map(type, out))):
+                raise TypeError(f"out[{kinds.index(type(None))}] is None, but out must have a place for every product")
         return cls(columns, out is not None, fields, batching)
 
     def __len__(self) -> int:
@@ -77,12 +72,21 @@ class Group:
     def read(self) -> Reading:
         words: list[Any] = []
         try:
-            shared = tuple([(name, read_static(x, words)) for name, x in self.fields.items()])
+            shared = tuple([(name, read_static(x, words)) for name, x in self.fields.items()]) if self.fields else ()
             count, keys = len(words), [[READERS[type(x)](x, words) for x in column] for column in self.columns]
         except Volatile:
             words = Arguments.of(None, None, (), self.fields, None).words()
             shared, count, keys = None, len(words), [[read_item(x, words) for x in column] for column in self.columns]
         return Reading(words, count, shared, tuple(map(tuple, keys)))
+
+
+def _column(x: Any, name: str, lefts: Any) -> Sequence[Any]:
+    if not isinstance(x, _LISTS):
+        raise TypeError(f"{name} must be a list, with an item for each product, not {type(x).__name__}")
+    if len(x) != len(lefts):
+        missing = f"{name if len(x) < len(lefts) else 'lefts'}[{min(len(x), len(lefts))}]"
+        raise ValueError(f"lefts has {len(lefts)} items, but {name} has {len(x)}: there is no {missing}")
+    return x
 
 
 def read_item(x: Any, words: list[Any]) -> object:
