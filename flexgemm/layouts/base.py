@@ -58,7 +58,9 @@ def elements(layout: Layout, index: Sequence[Any]) -> Any:
     values = layout.element(*index) if hasattr(layout, "element") else addressed(layout, index)
     if not hasattr(layout, "stored"):
         return values
-    return np.where(layout.stored(*index), values, np.zeros((), part(values.dtype)))
+    # NumPy will not promote the narrow complex types with their parts.
+    zero = np.zeros((), values.dtype if isinstance(values, np.ndarray) else part(values.dtype))
+    return np.where(layout.stored(*index), values, zero)
 
 
 def check_nesting(layout: Layout) -> None:
