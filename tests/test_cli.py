@@ -78,8 +78,11 @@ def test_info_needs_no_cuda_packages_and_imports_no_framework_or_plugin(folder):
     (folder / "cupy_cuda13x-14.9.dist-info").mkdir()
     (folder / "cupy_cuda13x-14.9.dist-info/METADATA").write_text("Name: cupy-cuda13x\nVersion: 14.9\n")
     (folder / "cupy_cuda13x-14.9.dist-info/entry_points.txt").write_text("[flexgemm.epilogues]\nMish = absent:Mish\n")
+    (shadowed := folder / "later/cupy_cuda13x-14.1.dist-info").mkdir(parents=True)
+    (shadowed / "METADATA").write_text("Name: cupy-cuda13x\nVersion: 14.1\n")
     script = f"""
 import sys
+sys.path[:0] = {str(folder)!r}, {str(shadowed.parent)!r}
 sys.path.insert(0, {str(pathlib.Path(fg.__file__).parents[1])!r})
 sys.modules["cuda"] = None
 from flexgemm.cli import app

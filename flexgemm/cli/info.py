@@ -72,9 +72,10 @@ def _cache() -> str:
 
 
 def _optional() -> str:
-    installed = {(x.metadata["Name"] or "").lower().replace("_", "-"): x for x in metadata.distributions()}
+    """The first of each on the path, as an import would find."""
+    installed = [((x.metadata["Name"] or "").lower().replace("_", "-"), x) for x in metadata.distributions()]
     found = {
-        name: next((x.version for key, x in installed.items() if re.fullmatch(pattern, key)), "not installed")
+        name: next((x.version for key, x in installed if re.fullmatch(pattern, key)), "not installed")
         for name, pattern in FRAMEWORKS.items()
     }
     return ", ".join(f"{name} {version}" for name, version in found.items())
