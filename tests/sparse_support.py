@@ -56,7 +56,8 @@ def assert_product(c, a, b, mask=None):
     a, b = (x.tocsr(copy=True).astype(wide) for x in (a, b))
     where = pattern.tocoo().coords
     expected, size = (
-        np.asarray(x.tocsr()[where]).ravel() if pattern.nnz else np.zeros(0) for x in (a @ b, abs(a) @ abs(b))
+        np.asarray(x.tocsr().sorted_indices()[where]).ravel() if pattern.nnz else np.zeros(0)
+        for x in (a @ b, abs(a) @ abs(b))
     )
     if c.dtype.kind in "iub":
         np.testing.assert_array_equal(c.data, expected)

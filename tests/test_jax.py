@@ -163,7 +163,7 @@ def test_it_is_ordered_on_xlas_stream_and_stays_on_the_device():
     a, b = (x.round() for x in drawn((2048, 2048), (2048, 2048), dtype="bfloat16"))
 
     def chain(matmul):
-        return jax.jit(lambda x: jax.lax.fori_loop(0, 20, lambda _, x: jnp.sign(matmul(x * 2, b)), x))(a)
+        return jax.jit(lambda x, w: jax.lax.fori_loop(0, 20, lambda _, x: jnp.sign(matmul(x * 2, w)), x))(a, b)
 
     with jax.transfer_guard_device_to_host("disallow"):
         found = chain(fg.matmul).block_until_ready()
