@@ -1,9 +1,9 @@
 """Sparse times dense: each row of the result is a sum of the rows of B that its entries pick.
 
-A few lanes take a row, some columns at a time. A long row is left to the first blocks, and gets a whole one.
+A few lanes take a row, some columns at a time. A long row is left to the first blocks: it gets a whole one for
+each tile of columns, before that block goes on to its short rows.
 """
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +11,7 @@ import attrs
 import numpy as np
 
 from .. import lang
-from ..lang import Pointer, Value, arange, lane_index, loop, otherwise, shuffle, variable, when
+from ..lang import Pointer, Value, arange, lane_index, loop, shuffle, variable, when
 from ..lang.dtypes import i32
 from ..lang.formula import Formula
 from ..lang.isa import memory
@@ -20,7 +20,6 @@ from .counting import unravel
 
 THREADS = 256
 AT_ONCE = 4  # entries whose rows of B a thread has in flight
-LONG = 128  # entries, for each of a row's sharers
 
 
 @attrs.frozen
@@ -39,7 +38,8 @@ class RowSums:
     run: int  # neighbouring columns, of which a lane has `runs`
     runs: int
     stored_runs: tuple[int, ...]  # for each place, the neighbours that it takes as a vector
-    long_blocks: Any
+    longest: Any  # entries in a short row
+    seekers: Any  # blocks that look for long rows, in each tile of columns
 
     @property
     def formulas(self) -> tuple[Formula, ...]:
@@ -64,14 +64,15 @@ class RowSums:
 
     @property
     def blocks(self) -> int:
-        return int(self.long_blocks + math.prod(map(lang.ceil_div, self.shape, self.tile)))
+        down, along = map(lang.ceil_div, self.shape, self.tile)
+        return int(max(down, self.seekers) * along)
 
     def span(self, row: Value) -> tuple[Any, Any, Any]:
         """Its entries, and whether it is long. Past the last row there are none."""
         (ends,) = self.pointers((row + arange(2),))
         start, stop = np.clip(ends, 0, self.sizes[3]).astype(i32)
         stop = np.where(row < self.sizes[0], stop, start)
-        return start, stop, stop - start > LONG * self.sharers
+        return start, stop, stop - start > self.longest
 
     def columns(self, first: Any) -> Value:
         starts = first + (lang.thread_index() % self.lanes + arange(self.runs) * self.lanes) * self.run
@@ -112,30 +113,25 @@ class RowSums:
 
 
 def row_sums(job: RowSums, hopper: bool) -> None:
-    lang.configure(threads=THREADS, resident=2)
+    lang.configure(threads=THREADS, resident=3)
     if hopper:
         lang.start_early()
-    with when(lang.block_index() < job.long_blocks):
-        for row in _long_rows(job):
-            _sum_long_row(job, row)
-    with otherwise():
-        thread, team = lang.thread_index(), job.lanes * job.sharers
-        down, along = unravel(lang.block_index() - job.long_blocks, (None, lang.ceil_div(job.sizes[1], job.tile[1])))
-        row, columns, rank = (
-            down * job.tile[0] + thread // team,
-            job.columns(along * job.tile[1]),
-            thread % team // job.lanes,
-        )
-        start, stop, is_long = job.span(row)
-        total = job.across(job.sums(row, columns, start + rank, np.where(is_long, start, stop), job.sharers), team)
-        with when((row < job.sizes[0]) & ~is_long & (rank == 0)):
-            job.store(row, columns, total)
+    thread, team = lang.thread_index(), job.lanes * job.sharers
+    down, along = unravel(lang.block_index(), (None, lang.ceil_div(job.sizes[1], job.tile[1])))
+    row, rank = down * job.tile[0] + thread // team, thread % team // job.lanes
+    columns, (start, stop, is_long) = job.columns(along * job.tile[1]), job.span(row)
+    with when(down < job.seekers):
+        for long_row in _long_rows(job, down):
+            _sum_long_row(job, long_row, columns)
+    total = job.across(job.sums(row, columns, start + rank, np.where(is_long, start, stop), job.sharers), team)
+    with when((row < job.sizes[0]) & ~is_long & (rank == 0)):
+        job.store(row, columns, total)
 
 
-def _long_rows(job: RowSums) -> Iterator[Value]:
+def _long_rows(job: RowSums, seeker: Value) -> Iterator[Value]:
     """Each thread looks at one row. They lie far apart, since long rows tend to be neighbours."""
     thread, found = lang.thread_index(), Pointer.shared(THREADS + 1, i32, "found")
-    row = thread * job.long_blocks + lang.block_index()
+    row = thread * job.seekers + seeker
     found.put(THREADS, 0, thread == 0)
     lang.sync_block()
     with when(job.span(row)[2]):
@@ -145,18 +141,16 @@ def _long_rows(job: RowSums) -> Iterator[Value]:
         yield found[at]
 
 
-def _sum_long_row(job: RowSums, row: Value) -> None:
+def _sum_long_row(job: RowSums, row: Value, columns: Value) -> None:
     """The warps' sums are added in order."""
     thread, warps, (start, stop, _) = lang.thread_index(), THREADS // 32, job.span(row)
-    for first in loop(0, job.sizes[1], job.tile[1], name="column"):
-        columns = job.columns(first)
-        total = job.across(job.sums(row, columns, start + thread // job.lanes, stop, THREADS // job.lanes), 32)
-        cells = [Pointer.shared(warps * job.tile[1], x.dtype, "cells") + (columns - first) for x in total]
-        for place, x in zip(cells, total, strict=True):
-            place.put(thread // 32 * job.tile[1], x, lane_index() < job.lanes)
-        lang.sync_block()
-        with when(thread < job.lanes):
-            for warp in range(1, warps):
-                total = job.arithmetic.merged(total, [place[warp * job.tile[1]] for place in cells])
-            job.store(row, columns, total)
-        lang.sync_block()
+    total = job.across(job.sums(row, columns, start + thread // job.lanes, stop, THREADS // job.lanes), 32)
+    cells = [Pointer.shared(warps * job.tile[1], x.dtype, "cells") + job.columns(0) for x in total]
+    for place, x in zip(cells, total, strict=True):
+        place.put(thread // 32 * job.tile[1], x, lane_index() < job.lanes)
+    lang.sync_block()
+    with when(thread < job.lanes):
+        for warp in range(1, warps):
+            total = job.arithmetic.merged(total, [place[warp * job.tile[1]] for place in cells])
+        job.store(row, columns, total)
+    lang.sync_block()

@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 
 from ..kernels.folding import run_length
-from ..kernels.row_sums import LONG, THREADS, RowSums
+from ..kernels.row_sums import THREADS, RowSums
 from ..lang import Size, ceil_div, pairs
 from ..lang.dtypes import INTEGERS, boolean, i32, i64
 from ..lang.symbol import Symbol
@@ -17,7 +17,8 @@ from .problem import Fold, Step
 from .sweep import Store
 
 MOST_LANES, MOST_RUNS = 8, 2
-LONG_BLOCKS = 256  # at least, in case few rows are all long
+LONGEST = 64, 128  # the bounds on a short row's entries, for each of its sharers
+SEEKERS = 256  # that fill a GPU
 
 
 def entry_values(layout: Any, shape: tuple[int, ...], side: int, entries: list[Entries]) -> Symbol:
@@ -90,6 +91,7 @@ def _row_sums(factors: Factors, values: Sequence[Any], places: Sequence[Any]) ->
     run = min(16 // max(right.itemsize, dtype.itemsize // 2), _power(n))
     lanes = min(_power(ceil_div(n, run * MOST_RUNS)), MOST_LANES)
     sharers = min(max(MOST_LANES // lanes, 1) * 2 if lanes < 4 else 1, _power(count // max(4 * m, 1)))
+    longest = sharers * min(max(4 * count // max(m * sharers, 1), LONGEST[0]), LONGEST[1])
     formulas = [graph.formula(oriented(x)) for x in places]
     return RowSums(
         graph.formula(*map(oriented, values)),
@@ -106,8 +108,29 @@ def _row_sums(factors: Factors, values: Sequence[Any], places: Sequence[Any]) ->
         run,
         min(MOST_RUNS, max(ceil_div(n, run * lanes), 1)),
         tuple(math.gcd(run, run_length(x, (m, n))) for x in formulas),
-        Size(min(m, max(ceil_div(m, THREADS), LONG_BLOCKS)) if count > LONG * sharers and n else 0),
+        Size(longest),
+        Size(_seekers(m, count, longest, THREADS // (lanes * sharers))),
     )
+
+
+def _seekers(rows: int, entries: int, longest: int, rows_in_block: int) -> int:
+    """Enough to see every row. They outnumber the blocks that short rows need only if many rows may be long.
+
+    Rows are dealt to them in turn, so their number is a prime, and not one beside a power of two: a recursive graph's
+    long rows are those with few bits set, which would all fall to a few of them.
+    """
+    if entries <= longest:
+        return 0
+    wanted = SEEKERS if 2 * entries > rows * longest else min(SEEKERS, ceil_div(rows, rows_in_block))
+    count = max(wanted, ceil_div(rows, THREADS))
+    while count > 3 and not _deals_evenly(count):
+        count += 1
+    return min(count, rows)
+
+
+def _deals_evenly(count: int) -> bool:
+    is_prime = all(count % divisor for divisor in range(2, math.isqrt(count) + 1))
+    return is_prime and (count - 1).bit_count() > 1 and (count + 1).bit_count() > 1
 
 
 def _signed(x: Symbol) -> Symbol:
