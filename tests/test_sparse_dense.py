@@ -6,6 +6,9 @@ import scipy.sparse as sp
 
 import flexgemm as fg
 from flexgemm.layouts import Compressed, Dual, Triangular
+from flexgemm.planning.sparse import _seekers
+from flexgemm.sparse.screening import Screening
+from flexgemm.sparse.tiled import Given
 
 from .sparse_support import drawn, revalued, with_rows
 from .support import Placed, assert_same, bf16, small
@@ -15,7 +18,7 @@ from .test_spgemm import shuffled
 
 def whole(rng, dtype="f8"):
     """With empty rows and long ones, and values whose sums are exact."""
-    return revalued(rng, with_rows(rng, [0, 1, 300, 5, 0, 129, 128, *[3] * 30], 301), "i4").astype(dtype)
+    return revalued(rng, with_rows(rng, [0, 1, 300, 5, 0, 129, 128, 65, 64, *[3] * 28], 301), "i4").astype(dtype)
 
 
 def compressed(a):
@@ -29,6 +32,23 @@ def test_types_and_widths(rng, dtype, width):
     out = Placed(np.full((37, width), 77, dtype))
     fg.matmul(compressed(a), Placed(b).array, out=out.array)
     assert_same(out.values(), a @ b)
+
+
+@pytest.mark.parametrize("lengths", [[150] * 9, [200, *[1] * 298, 200]], ids=["all", "the ends"])
+def test_long_rows_in_several_tiles_of_columns(rng, lengths):
+    a, b = revalued(rng, with_rows(rng, lengths, 200), "i4").astype("f8"), small(rng, (200, 40), "f8")
+    assert_same(fg.matmul(a, b), a @ b)
+
+
+@pytest.mark.parametrize("scale", [13, 15, 17, 24])
+def test_rows_with_few_bits_set_are_spread_over_the_blocks(scale):
+    heavy = np.unique([1 << i | 1 << j for i in range(scale) for j in range(scale)])
+    assert np.bincount(heavy % _seekers(2**scale, 12 * 2**scale, 64, 32)).max() <= 4
+
+
+@pytest.mark.parametrize("width", [32, 256])
+def test_float64_does_not_spill(rng, width):
+    assert_clean(fg.Gemm().plan(whole(rng), np.ones((301, width)), arch="sm_90a"))
 
 
 @pytest.mark.parametrize("form", ["csr", "csc", "coo", "tiled"])
@@ -109,6 +129,47 @@ def test_a_bad_index_on_the_right_is_named(array, message):
     getattr(b, array)[0] = 7
     with pytest.raises(ValueError, match=f"^b has the {message}"):
         fg.matmul(np.ones((2, 3)), b)
+
+
+@pytest.mark.parametrize("index", ["i4", "i8"])
+def test_screening_passes_just_what_is_canonical(rng, index):
+    for trial in range(80):
+        a = with_rows(rng, rng.integers(0, 4, 5), 4)
+        a.indptr, a.indices = pointers, columns = a.indptr.astype(index), a.indices.astype(index)
+        if len(changed := (pointers, columns)[trial % 2]):
+            changed[rng.integers(len(changed))] += rng.choice([-1, 0, 1, -(2**30), np.iinfo(index).max // 2 + 1])
+        sound = pointers[0] == 0 and pointers[-1] == len(columns) and (np.diff(pointers) >= 0).all()
+        expected = sound and all((np.diff([-1, *row, 4]) > 0).all() for row in np.split(columns, pointers[1:-1]))
+        assert Screening(Given(a, "a", 0), None).passes() == expected
+
+
+def test_screening_reaches_the_end_of_a_large_matrix():
+    a = sp.diags_array([1.0, 1.0], offsets=[0, 1], shape=(20_000, 20_001), format="csr")
+    assert Screening(Given(a, "a", 0), None).passes()
+    a.indices[-1] -= 1
+    assert not Screening(Given(a, "a", 0), None).passes()
+
+
+@pytest.mark.parametrize("side", [0, 1])
+@pytest.mark.parametrize("has_out", [False, True])
+def test_indices_that_change_between_calls_are_seen(side, has_out):
+    a, b = sp.csr_array([[1.0, 2], [3, 4]]), np.eye(2)
+
+    def product():
+        out = np.zeros((2, 2)) if has_out else None
+        if side:
+            return fg.matmul(b, a.T, transform_b=np.square, out=out).T
+        return fg.matmul(a, b, transform_a=np.square, out=out)
+
+    assert_same(product(), [[1, 4], [9, 16]])
+    a.indices[1] = 0
+    assert_same(product(), [[9, 0], [9, 16]])
+    a.indices[1] = 2
+    with pytest.raises(ValueError, match="index 2 at entry 1"):
+        product()
+    a.indices[1], a.indptr[1] = 1, 9
+    with pytest.raises(ValueError, match=r"broken \w+ pointer"):
+        product()
 
 
 def test_a_matrix_is_checked_and_a_layout_is_clamped():

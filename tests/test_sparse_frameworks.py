@@ -43,6 +43,21 @@ def test_pytorch_in_halves_tiles_and_plans(torch, rng, device):
     assert torch.equal(fg.SparsePlan(x, x)(2 * x.values(), x).to_dense(), 2 * expected)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_tensor_is_checked_at_every_call(torch, device):
+    a, b = matrices.rmat(8, 8, device), torch.rand(256, 40, device=device, dtype=torch.float64)
+    expected, sound = a.to_dense() @ b, a.col_indices()[5].item()
+    for _ in range(2):
+        torch.testing.assert_close(first := fg.matmul(a, b), expected)
+        assert torch.equal(fg.matmul(a, b), first)
+        a.col_indices()[5] = 256
+        with pytest.raises(ValueError, match="a has the column index 256 at entry 5"):
+            fg.matmul(a, b)
+        a.col_indices()[5] = sound
+    with pytest.raises(ValueError, match="requires grad"):
+        fg.matmul(a.requires_grad_(), b)
+
+
 @pytest.mark.parametrize("in_torch", [False, True])
 def test_a_plan_takes_host_values_of_any_framework_and_strides(torch, in_torch):
     eye = torch.eye(3).to_sparse_csr() if in_torch else sp.eye_array(3, format="csr")

@@ -10,7 +10,7 @@ from ..component import Role
 from ..interop import UNREADY, framework_of
 from ..interop.base import stream_handle
 from ..memo import Bounded
-from ..sparse.layouts import as_layout, is_sparse
+from ..sparse.layouts import is_sparse, with_layout
 from .arguments import Arguments
 from .borrowing import call_on_loan, has_foreign
 from .fingerprint import Volatile
@@ -57,8 +57,10 @@ def _taken_over(key: Any, a: Any, b: Any, operands: Any, fields: dict[str, Any],
         return shortcut(a, b, operands, fields)
     if key in _on_loan:
         return _borrowing(a, b, operands, fields, out, stream)
-    if is_sparse(a) or is_sparse(b):
-        return call(as_layout(a, 0, stream), as_layout(b, 1, stream), operands, fields, out, stream)
+    if is_sparse(a):
+        return with_layout(lambda x: call(x, b, operands, fields, out, stream), a, 0, stream, repeatable=out is None)
+    if is_sparse(b):
+        return with_layout(lambda x: call(a, x, operands, fields, out, stream), b, 1, stream, repeatable=out is None)
     if (module := operation_for(fields | {"a": a, "b": b, "operands": operands, "out": out})) is None:
         if not has_foreign(Arguments.of(a, b, operands, fields, out)):
             return NotImplemented

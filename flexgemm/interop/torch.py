@@ -21,6 +21,7 @@ from .numpy import FRAMEWORK as NUMPY
 _TORCH_TYPES = {dtype: getattr(torch, dtype.name) for dtype in dtypes.ALL if hasattr(torch, dtype.name)}
 _NUMPY_TYPES = {theirs: ours for ours, theirs in _TORCH_TYPES.items()}
 _CARRIERS = {dtype.itemsize: dtype for dtype in (i8, i16, i32, i64, c128)}  # types that both libraries can view
+_STRIDED = torch.strided
 _any_autocast, _modes = torch._C._is_any_autocast_enabled, torch._C._len_torch_dispatch_stack
 _is_grad_enabled, _empty = torch.is_grad_enabled, torch._C._dynamo.guards._empty_strided_cuda
 
@@ -62,7 +63,8 @@ class Torch(Framework):
     pointer = staticmethod(torch.Tensor.data_ptr)
 
     def read(self, x: Any, words: list[Any]) -> object:
-        if x.is_neg() or _modes() or (forward_ad._current_level >= 0 and _has_tangent(x)):
+        # A sparse tensor's `data_ptr` would raise, which is slow.
+        if x.layout is not _STRIDED or x.is_neg() or _modes() or (forward_ad._current_level >= 0 and _has_tangent(x)):
             return UNREADY
         state = x.is_conj(), x.requires_grad and _is_grad_enabled(), _any_autocast() and autocast_type(x)
         try:
