@@ -80,10 +80,15 @@ def _against_scipy(a: Any, b: Any) -> Callable[[Any], float]:
     return worst
 
 
+def _checker(operands: Callable[[], tuple[Any, Any]]) -> Callable[[Any], float]:
+    """The operands are brought to the host when they are first needed."""
+    made = functools.cache(lambda: _against_scipy(*operands()))
+    return lambda result: made()(result)
+
+
 def _squaring(contenders: Callable[[Any], dict[str, Any]], make: Callable[[], Any]) -> Trial:
     a = _in_cupy(make())
-    host = a.get()
-    return Trial(contenders(a), _against_scipy(host, host))
+    return Trial(contenders(a), _checker(lambda: (a.get(),) * 2))
 
 
 def _cusparse(a: Any) -> dict[str, Any]:
@@ -149,7 +154,7 @@ def _times_dense(make: Callable[[], Any], width: int, checked: bool) -> Trial:
         "cuSPARSE, by rows": lambda: a @ b,
         "cuSPARSE, by columns": lambda: cusparse.spmm(same, by_columns),
     }
-    return Trial(contenders, _against_scipy(same.get(), b.cpu().numpy()))
+    return Trial(contenders, _checker(lambda: (same.get(), b.cpu().numpy())))
 
 
 def spmm(draw: random.Random | None, listed: Matrices | None = None) -> Iterator[Case]:

@@ -6,10 +6,11 @@ from ..interop import UNREADY, Framework, framework_of
 from ..lang import ceil_div
 from ..lang.dtypes import DType, i32
 from ..memo import Bounded
+from .binding import Vector
 from .kernels.matrices import Csr
 from .kernels.screening import STEP, VERDICT, screen
 from .tiled import Given
-from .workshop import Vector, Workshop
+from .workshop import Workshop
 
 BLOCKS_PER_SM = 4
 
