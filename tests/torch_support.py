@@ -1,8 +1,11 @@
 """For the tests of PyTorch's gradients, compiler and sharding."""
 
 import contextlib
+import ctypes
+import weakref
 from unittest import mock
 
+import numpy as np
 import pytest
 
 from flexgemm.backends import device_for_host_arrays
@@ -40,3 +43,46 @@ def launches():
 
     with spied(dispatch.DeviceCall), spied(group_dispatch.GroupCall):
         yield made
+
+
+@contextlib.contextmanager
+def tensors_on_device():
+    """With no GPU, the CPU's tensors count as the emulator's own, and so take the paths that a GPU's do."""
+    from flexgemm.calling import keys
+    from flexgemm.interop import UNREADY
+    from flexgemm.interop.torch import Torch, torch_type
+
+    device, buffers, on_host = device_for_host_arrays(), weakref.WeakKeyDictionary(), Torch.read
+
+    def pointer(x):
+        if (storage := x.untyped_storage()).nbytes():
+            memory = (ctypes.c_uint8 * storage.nbytes()).from_address(storage.data_ptr())
+            buffers[storage] = device.memory.adopt(np.ctypeslib.as_array(memory))
+        return x.data_ptr()
+
+    def read(self, x, words):
+        if (key := on_host(self, x, [])) is UNREADY:
+            return key
+        words.append(pointer(x))
+        return x.shape, x.stride(), words[-1] & 15, x.dtype, key[-1]
+
+    members = {
+        "read": read,
+        "pointer": staticmethod(pointer),
+        "device": lambda self, x: device,
+        "is_at_hand": lambda self, x: False,
+        "allocator": lambda self, like, shape, dtype: lambda: torch.empty(shape, dtype=torch_type(dtype)),
+        "list_allocator": lambda self, like, shapes, dtypes: (
+            lambda: [torch.empty(tuple(x), dtype=torch_type(y)) for x, y in zip(shapes, dtypes, strict=True)]
+        ),
+        "stream_getter": lambda self, like: int,
+    }
+    with contextlib.ExitStack() as stack:
+        if DEVICE == "cpu":
+            stack.enter_context(mock.patch.multiple(Torch, **members))
+            stack.enter_context(mock.patch.dict(keys.READERS))
+            stack.callback(dispatch.forget_calls)
+            for kind in (torch.Tensor, torch.nn.Parameter):
+                keys.READERS.pop(kind, None)
+            dispatch.forget_calls()
+        yield

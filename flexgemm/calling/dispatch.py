@@ -23,8 +23,8 @@ _shortcuts = Bounded[Callable[..., Any]](MAX_CALLS)
 _on_loan = Bounded[bool](MAX_CALLS)  # calls that are known to borrow their arrays
 
 
-def call(a: Any, b: Any, operands: tuple[Any, ...], fields: dict[str, Any], out: Any, stream: Any) -> Any:
-    words: list[Any] = []
+def _key(a: Any, b: Any, operands: tuple[Any, ...], fields: dict[str, Any], out: Any, words: list[Any]) -> Any:
+    """None if the call has none."""
     try:
         key: Any = READERS[type(a)](a, words), READERS[type(b)](b, words)
         if operands or fields or out is not None:
@@ -36,6 +36,19 @@ def call(a: Any, b: Any, operands: tuple[Any, ...], fields: dict[str, Any], out:
             key = (*key, READERS[type(out)](out, words))
     except Volatile:
         key = None
+    return key
+
+
+def ready(a: Any, b: Any, operands: tuple[Any, ...], fields: dict[str, Any]) -> tuple[DeviceCall, list[Any]] | None:
+    """What a warm call on a device would run, and its words."""
+    words: list[Any] = []
+    prepared = _calls.get(_key(a, b, operands, fields, None, words))
+    return (prepared, words) if isinstance(prepared, DeviceCall) else None
+
+
+def call(a: Any, b: Any, operands: tuple[Any, ...], fields: dict[str, Any], out: Any, stream: Any) -> Any:
+    words: list[Any] = []
+    key = _key(a, b, operands, fields, out, words)
     prepared, available = _calls.get(key), math.inf
     if prepared is None and (taken := _taken_over(key, a, b, operands, fields, out, stream)) is not NotImplemented:
         return taken
@@ -95,6 +108,7 @@ def operation_for(arguments: dict[str, Any]) -> ModuleType | None:
 def forget_calls() -> None:
     """So that each is planned again."""
     _calls.clear()
+    _shortcuts.clear()
 
 
 def _cold_call(given: Arguments, stream: Any, key: Any, available: float) -> Any:

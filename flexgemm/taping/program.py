@@ -27,6 +27,7 @@ class Library(NamedTuple):
 class _Round(NamedTuple):
     steps: list[tuple[Callable[..., Any], tuple[int, ...], tuple[Any, ...]]]
     call: Callable[[Sequence[Any]], Call] | None  # it comes after them
+    results: int = 0  # of the call
 
 
 @attrs.define(eq=False)
@@ -51,7 +52,7 @@ class Program:
         return self.step(self.library.picked, x, static=(key,))
 
     def calls(self, call: Call, results: int) -> list[Hole]:
-        self.rounds[-1:] = self.rounds[-1]._replace(call=call.filler()), _Round([], None)
+        self.rounds[-1:] = self.rounds[-1]._replace(call=call.filler(), results=results), _Round([], None)
         self.reads.update(call.holes)
         return [self._new() for _ in range(results)]
 
@@ -63,7 +64,7 @@ def run(programs: Sequence[Program], values: Sequence[list[Any]]) -> None:
     """Add to each one's values. They go side by side, so that their calls can be made in groups."""
     for rounds in itertools.zip_longest(*(x.rounds for x in programs), fillvalue=_Round([], None)):
         calls, waiting = [], []
-        for (steps, call), own in zip(rounds, values, strict=True):
+        for (steps, call, _), own in zip(rounds, values, strict=True):
             for function, numbers, static in steps:
                 own.append(function(*map(own.__getitem__, numbers), *static))
             if call is not None:

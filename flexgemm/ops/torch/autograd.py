@@ -46,12 +46,20 @@ def save(ctx: Any, gradients: Gradients, leaves: Sequence[Any], results: Sequenc
 
 
 def backward(ctx: Any, seeds: Sequence[Any]) -> list[Any]:
-    tensors, gradients = ctx.saved_tensors, ctx.gradients
+    tensors = ctx.saved_tensors
     kept = [scalar if x is None else x for x, scalar in zip(tensors, ctx.scalars, strict=False)]
-    seeds = [
+    return pulled(ctx.gradients, kept, tensors[len(kept) :], filled(seeds, ctx.results))
+
+
+def filled(seeds: Sequence[Any], results: Sequence[Any]) -> list[Any]:
+    """With zeros for the results that were not used."""
+    return [
         torch.zeros((), dtype=dtype, device=device).expand(shape) if x is None else x
-        for x, (shape, dtype, device) in zip(seeds, ctx.results, strict=False)
+        for x, (shape, dtype, device) in zip(seeds, results, strict=False)
     ]
-    gradients, saved = (gradients.unsaved, ()) if torch.is_grad_enabled() else (gradients, tensors[len(kept) :])
+
+
+def pulled(gradients: Gradients, kept: Sequence[Any], saved: Sequence[Any], seeds: Sequence[Any]) -> list[Any]:
+    gradients, saved = (gradients.unsaved, ()) if torch.is_grad_enabled() else (gradients, saved)
     with torch._C._DisableAutocast():
         return list(gradients.backward(kept, saved, seeds))

@@ -16,6 +16,7 @@ from ...taping.labelling import Labelling
 from ..bundle import Bundle, members
 from .autograd import with_gradients
 from .operator import through_operator
+from .replayed import Passes
 from .tensors import LIBRARY, outlines, tie, wanted
 
 
@@ -35,11 +36,17 @@ def shortcut(a: Any, b: Any, operands: tuple[Any, ...], fields: dict[str, Any]) 
         return None
     gradients = bundle.gradients(outlines(bundle, leaves), wanted(leaves), LIBRARY, saves=True)
     is_flat = bundle.calls[0].is_flat
+    is_on_device = all(FRAMEWORK.device(x) is not None for x in leaves if isinstance(x, torch.Tensor))
+    passes = Passes(gradients, leaves) if is_on_device else None
 
-    def recorded(*arguments: Any) -> Any:
-        call = _cast(Call(*arguments))
+    def recorded(a: Any, b: Any, operands: tuple[Any, ...], fields: dict[str, Any]) -> Any:
+        replayed = None if torch._C._are_functorch_transforms_active() else passes
+        if replayed and is_flat and not torch._C._is_any_autocast_enabled():
+            return replayed((a, b, *operands))
+        call = _cast(Call(a, b, operands, fields))
+        leaves = (*call.factors, *call.operands) if is_flat else Bundle.of([call])[1]
         with torch._C._DisableAutocast():
-            return with_gradients(gradients, (*call.factors, *call.operands) if is_flat else Bundle.of([call])[1])[0]
+            return replayed(leaves) if replayed else with_gradients(gradients, leaves)[0]
 
     return recorded
 
