@@ -29,6 +29,12 @@ def assert_clean(plan):
             assert resources.registers == 65536 // resources.threads // 8 * 8
 
 
+@pytest.mark.parametrize(("dtype", "n"), [("f2", 123), ("f4", 87), ("f4", 110), ("f4", 123), ("f8", 67)])
+def test_batches_of_unaligned_cubes(dtype, n):
+    a = np.empty((500, n, n), dtype)
+    assert_clean(fg.Gemm().plan(a, a, arch="sm_90a"))
+
+
 def stock():
     """Each tile of the planner's space. Architectures, types, transposes, clusters and routes take turns."""
     turn = itertools.count()

@@ -166,6 +166,25 @@ def test_a_batch_of_small_matrices_has_tiles_of_their_size(dtype, sizes, tile, r
     checked_product(a, b, dtype="i4" if dtype == "i1" else dtype, schedule=plan.schedule)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "n", "core", "tile"),
+    [
+        ("f2", 123, "mma", (64, 128, 32)),
+        ("f4", 67, "scalar", (80, 80, 32)),
+        ("f4", 87, "scalar", (96, 96, 32)),
+        ("f4", 101, "mma", (112, 112, 16)),
+        ("f4", 123, "mma", (128, 128, 16)),
+        ("f8", 67, "dmma", (80, 80, 16)),
+    ],
+)
+def test_a_batch_of_unaligned_cubes_has_fitted_tiles(dtype, n, core, tile, rng):
+    unaligned, aligned = (np.empty((500, side, side), dtype) for side in (n, tile[1]))
+    schedule = fg.Gemm().plan(unaligned, unaligned, arch="sm_90a").schedule
+    assert (schedule.core, schedule.tile, schedule.pack) == (core, tile, False)
+    assert fg.Gemm().plan(aligned, aligned, arch="sm_90a").schedule.loop == "specialised"
+    checked_product(small(rng, (2, n, n), dtype), small(rng, (2, n, n), dtype), dtype=dtype, schedule=schedule)
+
+
 @pytest.mark.parametrize("dtype", ["f2", "f8", "i1", "c8", "?"])
 def test_a_batch_of_tiny_matrices_takes_a_thread_for_each_element(dtype, rng):
     a, b, bias = small(rng, (150, 2, 3, 5), dtype), small(rng, (2, 5, 4), dtype), small(rng, 4, "f4")

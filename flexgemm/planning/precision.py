@@ -14,6 +14,7 @@ from ..operators.interleaved import InterleavedProduct
 from ..operators.ozaki import MAX_DEPTH
 from .factors import Factors, k_block, rows_by_k
 from .forms import Member
+from .scheduling.fitting import SPLIT_SIDES, odd_side
 from .spec import Spec
 
 # The terms, and the least of M and N, from which splitting repays its launches and its passes over the operands.
@@ -54,9 +55,7 @@ def with_method(spec: Spec, plain: Factors, target: Target, *, dense: bool) -> F
         operator = Promoted()
     elif types.factor in (f32, f64) and spec.precision != "native":
         operator = (
-            _single(spec, factors, target.capability)
-            if types.factor == f32
-            else _double(spec, factors, target.rates, dense)
+            _single(spec, factors, target) if types.factor == f32 else _double(spec, factors, target.rates, dense)
         )
         types = operator.types(f64, f64) if isinstance(operator, Ozaki) else types
     scales = [x for x in factors.scales if x is not None]
@@ -98,14 +97,17 @@ def _splits(schedule: Schedule, pays: bool) -> bool:
     return schedule.core in ("wgmma", "mma") if schedule.core else pays and schedule.pack is not False
 
 
-def _single(spec: Spec, factors: Factors, capability: int) -> Operator:
-    (m, n, k), count = factors.sizes, math.prod(factors.batch)
+def _single(spec: Spec, factors: Factors, target: Target) -> Operator:
+    (m, n, k), count, capability = factors.sizes, math.prod(factors.batch), target.capability
     thin = m * n < (m + n) * (THIN_BATCHED if count > 1 else THIN_UNCACHED * ((m + n) * k > CACHED))
     terms = 0 if thin else count * m * n * k * sum(map(len, factors.sums))
     pays, scaling_pays = (
         terms >= least and min(m, n) >= size and k >= 64 and capability in SPLIT_CAPABILITIES
         for least, size in (SPLIT_FROM, SCALED_SPLIT_FROM)
     )
+    if factors.a.dtype == factors.b.dtype == f32 and not (spec.schedule.given or factors.matrices.slices):
+        is_fitted = factors.matrices.groups is None and odd_side(factors.sizes, count, f32, target) in SPLIT_SIDES
+        pays = pays or (is_fitted and capability in SPLIT_CAPABILITIES)
     if group := factors.matrices.member:
         pays, scaling_pays = group.repays_splitting and capability in SPLIT_CAPABILITIES, False
     if not _splits(spec.schedule, pays):
