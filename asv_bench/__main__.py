@@ -23,11 +23,12 @@ def row(label: str, results: list[Result], *, rates: bool = True) -> list[str]:
     ours = [times[OURS] for _, times in results]
     peers = [fastest_peer(times) for _, times in results]
     ratios = [theirs / mine for mine, theirs in zip(ours, peers, strict=True)]
-    case = results[0][0]
+    case, operations = results[0][0], [case.operations for case, _ in results]
 
     def speed(times: list[float]) -> str:
         seconds = geometric_mean(times)
-        return f"{seconds * 1e6:.1f}" + f" ({case.operations / seconds / 1e12:.0f})" * (case.clock == "device")
+        rate = f" ({geometric_mean(operations) / seconds / 1e12:.0f})" if case.clock == "device" else ""
+        return f"{seconds * 1e6:.1f}{rate}"
 
     speeds = [speed(ours), speed(peers)] if rates else ["", ""]
     return [label, *speeds, f"{geometric_mean(ratios):.2f}", f"{min(ratios):.2f}"]
