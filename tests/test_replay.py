@@ -77,6 +77,12 @@ def test_seeds_and_saved_tensors_may_change_their_layouts():
         torch.testing.assert_close(step(ours, arrays), step(theirs, arrays))
 
 
+def test_a_seed_of_zeros_that_has_no_memory():
+    for _ in range(2):
+        step(ours, arrays := fresh())
+        assert not any(x.any() for x in step(lambda *x: ours(*x).sgn(), arrays)[1:])
+
+
 def test_second_derivatives():
     def second(function):
         slopes = torch.autograd.grad(function(*arrays).sum(), arrays, create_graph=True)

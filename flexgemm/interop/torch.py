@@ -64,7 +64,9 @@ class Torch(Framework):
 
     def read(self, x: Any, words: list[Any]) -> object:
         # A sparse tensor's `data_ptr` would raise, which is slow.
-        if x.layout is not _STRIDED or x.is_neg() or _modes() or (forward_ad._current_level >= 0 and _has_tangent(x)):
+        if x.layout is not _STRIDED or x.is_neg() or x._is_zerotensor() or _modes():
+            return UNREADY
+        if forward_ad._current_level >= 0 and _has_tangent(x):
             return UNREADY
         state = x.is_conj(), x.requires_grad and _is_grad_enabled(), _any_autocast() and autocast_type(x)
         try:
@@ -106,11 +108,12 @@ class Torch(Framework):
         return gpu(x.get_device()) if x.is_cuda else None
 
     def resolved(self, x: Any) -> Any:
-        return x.resolve_neg()
+        """Some gradients, such as that of `torch.sgn`, are zeros with no memory."""
+        return x.clone() if x._is_zerotensor() else x.resolve_neg()
 
     def to_numpy(self, x: Any) -> np.ndarray:
         dtype = _NUMPY_TYPES[x.dtype]
-        bits = x.detach().cpu().resolve_neg().resolve_conj().view(_TORCH_TYPES[_CARRIERS[dtype.itemsize]])
+        bits = self.resolved(x.detach()).cpu().resolve_conj().view(_TORCH_TYPES[_CARRIERS[dtype.itemsize]])
         array: np.ndarray = bits.numpy().view(dtype)
         return array
 
