@@ -2,6 +2,7 @@
 
 from unittest import mock
 
+import attrs
 import numpy as np
 import pytest
 
@@ -111,3 +112,21 @@ def test_a_replay_that_runs_out_of_memory_is_planned_again():
     arrays, plain = fresh(), DeviceCall.run
     with mock.patch.object(DeviceCall, "run", run):
         torch.testing.assert_close(step(ours, arrays), step(theirs, arrays))
+
+
+def test_a_float_in_a_layout_may_change():
+    @attrs.frozen
+    class Shifted(fg.layouts.Layout):
+        matrix: fg.Array
+        shift: fg.Scalar
+        shape = property(lambda self: self.matrix.shape)
+
+        def element(self, *index):
+            return self.matrix[index] + self.shift
+
+    def shifted(b, shift):
+        return fg.matmul(Shifted(a, shift), b)
+
+    a, arrays = fresh()[0].detach(), fresh([(3, 6)])
+    for shift in (1.5, 2.0, -3.0):
+        torch.testing.assert_close(step(shifted, arrays, shift), step(lambda b, x: (a + x) @ b, arrays, shift))

@@ -46,7 +46,7 @@ class Call(NamedTuple):
         leaves: list[Any] = []
 
         def hole(x: Any, role: Role, name: str) -> Any:
-            if role is Role.SIZE:
+            if role is Role.SIZE and not isinstance(x, float):  # a call's key does not have a float's value
                 return int(x) if hasattr(x, "__index__") else x
             leaves.append(leaf(x, role, name))
             return Hole(len(leaves) - 1)
