@@ -337,6 +337,24 @@ def test_function_transforms():
     torch.testing.assert_close(*(torch.vmap(torch.func.grad(f), (None, 0))(b, a) for f in (ours, theirs)))
 
 
+@pytest.mark.parametrize("both", [False, True])
+def test_a_gradient_through_vmap(both):
+    a, b = drawn((4, M, K), (K, N))
+    b.requires_grad_(both)
+    arrays = (a, b) if both else (a,)
+    results = torch.vmap(lambda a: fg.matmul(a, b, epilogue=np.sin))(a), (a @ b).sin()
+    torch.testing.assert_close(*(torch.autograd.grad(x.sum(), arrays) for x in results))
+
+
+def test_nested_gradients_of_different_arguments():
+    def mixed(function):
+        return torch.func.grad(lambda a: torch.func.grad(function, 1)(a, b).square().sum())(a)
+
+    a, b = (x.detach() for x in drawn((M, K), (K, N)))
+    ours, theirs = (lambda a, b: fg.matmul(a, b).sin().sum()), (lambda a, b: (a @ b).sin().sum())
+    torch.testing.assert_close(mixed(ours), mixed(theirs))
+
+
 def test_autocast():
     a, b, bias = drawn((16, 16), (16, 16), (16,), dtype=torch.float32)
     with torch.no_grad():

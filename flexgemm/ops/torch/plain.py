@@ -114,7 +114,7 @@ def _copied(result: Any, out: Any) -> Any:
 def _dispatched(bundle: Bundle, leaves: list[Any]) -> list[Any]:
     tensors = [x for x in leaves if isinstance(x, torch.Tensor)]
     is_watched = any(map(is_opaque, tensors))
-    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+    if torch.is_grad_enabled() and any(wanted(tensors)):
         gradients = bundle.gradients(outlines(bundle, leaves), wanted(leaves), LIBRARY, saves=True)
         for frozen, own in zip(gradients.frozen, bundle.each(leaves), strict=True) if is_watched else ():
             tie(Labelling.of(frozen), own)  # the operator will see only tapes, with these sizes as constants

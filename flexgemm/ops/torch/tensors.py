@@ -23,7 +23,14 @@ LIBRARY = Library(
 
 
 def wanted(leaves: Sequence[Any]) -> list[bool]:
-    return [getattr(x, "requires_grad", False) for x in leaves]
+    return [isinstance(x, torch.Tensor) and _requires_grad(x) for x in leaves]
+
+
+def _requires_grad(x: Any) -> bool:
+    """At any level: a wrapper of `torch.vmap` or `torch.func.grad` does not speak for the tensor inside it."""
+    while not x.requires_grad and torch._C._functorch.is_functorch_wrapped_tensor(x):
+        x = torch._C._functorch.get_unwrapped(x)
+    return bool(x.requires_grad)
 
 
 def _example(x: Any) -> Any:
