@@ -335,6 +335,9 @@ def test_function_transforms():
     ours, theirs = (lambda b, a: fg.matmul(a, b, epilogue=np.sin).sum()), (lambda b, a: (a @ b).sin().sum())
     torch.testing.assert_close(*(torch.func.grad(f)(b, a) for f in (ours, theirs)))
     torch.testing.assert_close(*(torch.vmap(torch.func.grad(f), (None, 0))(b, a) for f in (ours, theirs)))
+    torch.testing.assert_close(*(torch.func.jacrev(f, 1)(a[0, :2], b[:, :2]) for f in (fg.matmul, torch.matmul)))
+    with pytest.raises(RuntimeError, match="Batching rule not implemented for flexgemm::products"):
+        torch.autograd.functional.jacobian(lambda b: fg.matmul(a[0], b), b, vectorize=True)
 
 
 @pytest.mark.parametrize("both", [False, True])

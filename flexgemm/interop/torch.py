@@ -42,7 +42,8 @@ def _has_tangent(x: Any) -> bool:
 
 def _is_wrapped(x: Any) -> bool:
     intercepted = type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    return bool(intercepted or torch._C._functorch.is_functorch_wrapped_tensor(x))
+    functorch = torch._C._functorch
+    return bool(intercepted or functorch.is_functorch_wrapped_tensor(x) or functorch.is_legacy_batchedtensor(x))
 
 
 def is_opaque(x: Any) -> bool:
