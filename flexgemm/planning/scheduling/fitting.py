@@ -18,7 +18,7 @@ from .derivations import NAIVE
 from .rules import UNIT
 
 MAX_SIDE, MAX_BYTES = 64, 40 * 1024
-# Larger cubes that TMA cannot load. By type and rounded side, where these win on an H100: tile, and stages.
+# Larger cubes that TMA cannot load. By type and rounded side, where these win on an H200: tile, and stages.
 _ODD = {
     **dict.fromkeys([(f16, 128), (bf16, 128)], ((64, 128, 32), 2)),
     (f32, 80): ((80, 80, 32), 3),
