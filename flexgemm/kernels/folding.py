@@ -143,7 +143,7 @@ def _loaded_run(terms: Formula, extent: int) -> tuple[int, int]:
     read = max(reads, key=lambda node: terms.arguments[node.detail].size)
     tensor, size = terms.arguments[read.detail], read.dtype.itemsize
     inner = [terms.nodes[arg] for axis, arg in enumerate(read.args) if tensor.is_contiguous_along(axis)]
-    is_run = tensor.whole and (inner[0].op, inner[0].detail) == ("coordinate", -1)
+    is_run = tensor.whole and inner[0].is_coordinate(-1)
     return math.gcd(16 // size, LONGEST_RUN, extent) if is_run else 1, size
 
 
