@@ -160,6 +160,8 @@ def atomics(space):
         memory.atomic("exch", space, dtypes.i32)(cells[5], 5)
         won = memory.atomic("cas", space, dtypes.i32)(cells[6], 0, 6) == 0
         memory.atomic("add", space, dtypes.i32, ordered=True)(cells[7], won)
+        if space == "global":
+            memory.publish(cells[5], 5)
         lang.sync_block()
         with when(t == 0):
             out[arange(8)] = memory.load(space, cells, dtypes.i32)[:, 0]

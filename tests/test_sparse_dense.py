@@ -5,10 +5,13 @@ import pytest
 import scipy.sparse as sp
 
 import flexgemm as fg
+from flexgemm.calling import dispatch
 from flexgemm.layouts import Compressed, Dual, Triangular
 from flexgemm.planning.sparse import _seekers
+from flexgemm.sparse.kernels.matrices import Csr
+from flexgemm.sparse.layouts import as_layout
 from flexgemm.sparse.screening import Screening
-from flexgemm.sparse.tiled import Given
+from flexgemm.sparse.workshop import Workshop
 
 from .sparse_support import drawn, revalued, with_rows
 from .support import Placed, assert_same, bf16, small
@@ -140,14 +143,20 @@ def test_screening_passes_just_what_is_canonical(rng, index):
             changed[rng.integers(len(changed))] += rng.choice([-1, 0, 1, -(2**30), np.iinfo(index).max // 2 + 1])
         sound = pointers[0] == 0 and pointers[-1] == len(columns) and (np.diff(pointers) >= 0).all()
         expected = sound and all((np.diff([-1, *row, 4]) > 0).all() for row in np.split(columns, pointers[1:-1]))
-        assert Screening(Given(a, "a", 0), None).passes() == expected
+        assert passes(a) == expected
+
+
+def passes(a):
+    with Workshop(a.data, None) as work:
+        arrays = [work.vector(x, "a") for x in (a.indptr, a.indices)]
+        return Screening(work, Csr(*a.shape, len(a.indices), *arrays)).passes()
 
 
 def test_screening_reaches_the_end_of_a_large_matrix():
     a = sp.diags_array([1.0, 1.0], offsets=[0, 1], shape=(20_000, 20_001), format="csr")
-    assert Screening(Given(a, "a", 0), None).passes()
+    assert passes(a)
     a.indices[-1] -= 1
-    assert not Screening(Given(a, "a", 0), None).passes()
+    assert not passes(a)
 
 
 @pytest.mark.parametrize("side", [0, 1])
@@ -170,6 +179,21 @@ def test_indices_that_change_between_calls_are_seen(side, has_out):
     a.indices[1], a.indptr[1] = 1, 9
     with pytest.raises(ValueError, match=r"broken \w+ pointer"):
         product()
+
+
+@pytest.mark.parametrize("side", [0, 1])
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_warm_call_takes_other_matrices_of_its_key(rng, monkeypatch, side, step):
+    surveys = []
+    monkeypatch.setattr(dispatch, "as_layout", lambda *x: surveys.append(x) or as_layout(*x))
+    dispatch.forget_calls()
+    for scale in (1.0, 2.0, 3.0):
+        a, b, bias = with_rows(rng, [2, 0, 3], 5), rng.standard_normal((5, 3)), rng.standard_normal(3)
+        a.indices = np.repeat(a.indices, step)[::step]
+        left, right = (fg.layouts.Scaled(b.T, np.float64([[scale]])), a.T) if side else (a, b * scale)
+        found = fg.matmul(left, right, bias, scale, epilogue=lambda acc, bias, scale: acc + bias * scale)
+        np.testing.assert_allclose(found, ((a @ b).T if side else a @ b) * scale + bias * scale, rtol=1e-6)
+    assert len(surveys) == (1 if step == 1 else 3)
 
 
 def test_a_matrix_is_checked_and_a_layout_is_clamped():

@@ -12,7 +12,8 @@ from flexgemm.backends import TARGETS, device_for_host_arrays
 from flexgemm.backends.cuda import compiler, printer
 from flexgemm.backends.emulator import Emulator
 from flexgemm.operators import MaxMin, MaxPlus, MinPlus, OrAnd, Semiring
-from flexgemm.sparse import by_rows, choosing, ledger, workshop
+from flexgemm.sparse import by_rows, choosing, ledger, queue, workshop
+from flexgemm.sparse.kernels import prefix
 
 from .sparse_support import assert_product, checked, drawn, revalued, semiring_product, with_rows
 
@@ -152,8 +153,8 @@ def test_an_operator_is_not_traced_from_an_earlier_one_that_has_changed():
     factor[0] = 5.0
     assert fg.spgemm(a, a, operator=scaled([1.0]), method="tiles").data == 4
     assert fg.spgemm(a, a, operator=first).data == 20
-    programs = dict(workshop._programs)
-    assert fg.spgemm(a, a, operator=scaled([1.0])).data == 4 and workshop._programs == programs
+    programs = dict(queue._programs)
+    assert fg.spgemm(a, a, operator=scaled([1.0])).data == 4 and queue._programs == programs
 
 
 def test_or_and_sees_stored_zeros():
@@ -383,11 +384,24 @@ def test_deterministic_values_have_the_same_bits(rng, form):
 
 @pytest.mark.parametrize("count", [0, 1, 257, 700, 4100])
 def test_counts_become_pointers_across_blocks(rng, monkeypatch, count):
-    monkeypatch.setattr(ledger, "MAX_STRETCHES", 3)
+    monkeypatch.setattr(prefix, "MAX_STRETCHES", 3)
+    monkeypatch.setattr(ledger, "POSTING_BLOCKS", 2)  # so that the longer ones post in a launch of their own
     counts = rng.integers(0, 2**31, count, "i4")
     with workshop.Workshop(counts, None) as work:
-        book = ledger.Ledger(work)
         for dtype in map(np.dtype, ("i4", "i8")):  # as when the first overflows
-            pointers = book.pointers(work.vector(counts, "counts"), 1, dtype)
-            assert book.read().totals[1] == counts.sum()
+            pointers, reading = (book := ledger.Ledger.taken(work)).pointers(work, work.vector(counts, "counts"), dtype)
+            assert reading.totals[0] == counts.sum() and not work.read(book.page).any()
             assert np.array_equal(work.read(pointers), np.cumsum([0, *counts]).astype(dtype))
+
+
+@pytest.mark.parametrize("width", [40_000, 2**31 - 2**16])
+def test_more_tiles_than_were_guessed_in_rows_of_any_width(rng, width):
+    a, b = with_rows(rng, [0] * 16 + [2] + [0] * 130 + [1], 32), with_rows(rng, [9] * 16 + [0] * 15 + [600], width)
+    checked(sp.csr_array(np.ones((40, 1))), b[:1], method="tiles")
+    checked(a + sp.csr_array(([1.0], ([16], [31])), a.shape), b, method="tiles")
+
+
+def test_a_thread_merges_more_rows_where_most_rows_have_them(rng):
+    a, b = with_rows(rng, [16, 9, 12, 0, 17], 40), with_rows(rng, rng.integers(0, 17, 40), 300)
+    assert fg.SparsePlan(a, b)._call.product.lengths == (1, 0, 0, 0)
+    checked(a, b)

@@ -9,6 +9,7 @@ from ..lang import Launch
 from .targets import Target
 
 Program = Callable[[Sequence[Any], int], None]  # runs a list of launches, given the call's words and a stream
+SLATE_BYTES = 128
 
 
 class Buffer(Protocol):
@@ -16,6 +17,16 @@ class Buffer(Protocol):
 
     @property
     def pointer(self) -> int: ...
+
+
+class Mailbox(Protocol):
+    """How a kernel tells the host something, with no copy and no wait for later kernels."""
+
+    page: int  # the address of device memory, which is zeros at first
+    slate: int  # and of `SLATE_BYTES` that the host sees. A kernel sets their last word to 1, after the others
+
+    def wait(self, stream: int) -> bytes:
+        """For that word, which it resets. It gives the slate's bytes."""
 
 
 class Device(Protocol):
@@ -37,6 +48,9 @@ class Device(Protocol):
     def copy(self, target: int, source: int, size: int, stream: int) -> None: ...
 
     def clear(self, pointer: int, size: int, stream: int) -> None: ...
+
+    def mailbox(self, size: int, stream: int) -> Mailbox:
+        """With a page of that size."""
 
     def timer(self, works: Sequence[Callable[[int], None]]) -> Callable[[], list[float]]:
         """Each of `works` queues launches on a stream. The timer runs them in turn, and gives each one's seconds."""

@@ -10,17 +10,19 @@ from ..component import Role
 from ..interop import UNREADY, framework_of
 from ..interop.base import stream_handle
 from ..memo import Bounded
-from ..sparse.layouts import is_sparse, with_layout
+from ..sparse.layouts import as_layout, is_sparse
 from .arguments import Arguments
 from .borrowing import call_on_loan, has_foreign
 from .fingerprint import Volatile
 from .keys import LENT, READERS, read_static
 from .prepared import DeviceCall, HostCall, OutOfMemory
+from .screened import NotCanonical, read_sparse, screened
 
 MAX_CALLS = 4096
 _calls = Bounded[DeviceCall | HostCall](MAX_CALLS)
 _shortcuts = Bounded[Callable[..., Any]](MAX_CALLS)
 _on_loan = Bounded[bool](MAX_CALLS)  # calls that are known to borrow their arrays
+_screened = Bounded[Any](MAX_CALLS)
 
 
 def _key(a: Any, b: Any, operands: tuple[Any, ...], fields: dict[str, Any], out: Any, words: list[Any]) -> Any:
@@ -50,30 +52,28 @@ def call(a: Any, b: Any, operands: tuple[Any, ...], fields: dict[str, Any], out:
     words: list[Any] = []
     key = _key(a, b, operands, fields, out, words)
     prepared, available = _calls.get(key), math.inf
-    if prepared is None and (taken := _taken_over(key, a, b, operands, fields, out, stream)) is not NotImplemented:
+    if (
+        prepared is None
+        and (taken := _taken_over(key, words, a, b, operands, fields, out, stream)) is not NotImplemented
+    ):
         return taken
     while True:
         try:
             if prepared is None:
                 return _cold_call(Arguments.of(a, b, operands, fields, out), stream, key, available)
-            if stream is None:
-                return prepared.run(words, out)
-            with prepared.on_stream(stream_handle(stream)):
-                return prepared.run(words, out)
+            return prepared.run(words, out) if stream is None else _run(prepared, words, out, stream)
         except OutOfMemory as failure:  # the smaller plan is not remembered, for memory may be back by the next call
             prepared, key, (available,) = None, None, failure.args
 
 
-def _taken_over(key: Any, a: Any, b: Any, operands: Any, fields: dict[str, Any], out: Any, stream: Any) -> Any:
+def _taken_over(key: Any, words: Any, a: Any, b: Any, operands: Any, fields: Any, out: Any, stream: Any) -> Any:
     """The result of a call that is not simply planned and launched; for any other, `NotImplemented`."""
     if stream is None and (shortcut := _shortcuts.get(key)):
         return shortcut(a, b, operands, fields)
     if key in _on_loan:
         return _borrowing(a, b, operands, fields, out, stream)
-    if is_sparse(a):
-        return with_layout(lambda x: call(x, b, operands, fields, out, stream), a, 0, stream, repeatable=out is None)
-    if is_sparse(b):
-        return with_layout(lambda x: call(a, x, operands, fields, out, stream), b, 1, stream, repeatable=out is None)
+    if (side := 0 if is_sparse(a) else 1 if is_sparse(b) else None) is not None:
+        return _with_sparse(key, words, [a, b], side, operands, fields, out, stream)
     if (module := operation_for(fields | {"a": a, "b": b, "operands": operands, "out": out})) is None:
         if not has_foreign(Arguments.of(a, b, operands, fields, out)):
             return NotImplemented
@@ -85,6 +85,32 @@ def _taken_over(key: Any, a: Any, b: Any, operands: Any, fields: dict[str, Any],
         return module.call(a, b, operands, fields, out, stream)
     _shortcuts[key] = shortcut
     return shortcut(a, b, operands, fields)
+
+
+def _with_sparse(key: Any, words: Any, pair: Any, side: int, operands: Any, fields: Any, out: Any, stream: Any) -> Any:
+    own: list[Any] = []
+    if known := _screened.get(key := (key, read_sparse(x := pair[side], side, own))):
+        start, prepared, rest = known
+        words[start:start] = own + rest
+        try:
+            return _run(prepared, words, out, stream)
+        except (NotCanonical, OutOfMemory):
+            pass
+    pair[side] = layout = as_layout(x, side, stream)
+    result = call(pair[0], pair[1], operands, fields, out, stream)
+    prepared, before = _calls.get(_key(pair[0], pair[1], operands, fields, out, [])), list[Any]()
+    if prepared and side:
+        READERS[type(pair[0])](pair[0], before)
+    if made := screened(prepared, x, layout, len(before)):
+        _screened[key] = len(before), *made
+    return result
+
+
+def _run(prepared: Any, words: list[Any], out: Any, stream: Any) -> Any:
+    if stream is None:
+        return prepared.run(words, out)
+    with prepared.on_stream(stream_handle(stream)):
+        return prepared.run(words, out)
 
 
 def _borrowing(a: Any, b: Any, operands: Any, fields: dict[str, Any], out: Any, stream: Any) -> Any:
@@ -109,6 +135,7 @@ def forget_calls() -> None:
     """So that each is planned again."""
     _calls.clear()
     _shortcuts.clear()
+    _screened.clear()
 
 
 def _cold_call(given: Arguments, stream: Any, key: Any, available: float) -> Any:

@@ -68,6 +68,10 @@ class SciPy:
         first, second = _ARRAYS[x.format]
         return Stored(x.format, (self.flat(getattr(x, first)), self.flat(getattr(x, second))), self.flat(x.data))
 
+    def compressed(self, x: Any, side: int) -> tuple[Any, Any, Any] | None:
+        """Its arrays just as they are, if it is CSR on side 0 or CSC on side 1."""
+        return (x.indptr, x.indices, x.data) if x.format == ("csr", "csc")[side] else None
+
     def _converted(self, x: Any, name: str) -> Stored:
         try:
             rows, columns, values = _ENTRIES.get(x.format, _entries)(x)
@@ -115,10 +119,8 @@ class Torch(SciPy):
 
     def stored(self, x: Any, name: str) -> Stored:
         layout = x.layout
-        if layout is self.torch.sparse_csr:
-            stored = Stored("csr", (x.crow_indices(), x.col_indices()), x.values())
-        elif layout is self.torch.sparse_csc:
-            stored = Stored("csc", (x.ccol_indices(), x.row_indices()), x.values())
+        if arrays := self.compressed(x, side := layout is self.torch.sparse_csc):
+            stored = Stored(("csr", "csc")[side], arrays[:2], arrays[2])
         elif layout is self.torch.sparse_coo and not x.dense_dim():
             stored = Stored("coo", tuple(x._indices()), x._values().detach().requires_grad_(x.requires_grad))
         else:
@@ -126,6 +128,11 @@ class Torch(SciPy):
         return Stored(
             stored.format, (self.flat(stored.indices[0]), self.flat(stored.indices[1])), self.flat(stored.values)
         )
+
+    def compressed(self, x: Any, side: int) -> tuple[Any, Any, Any] | None:
+        if side:
+            return (x.ccol_indices(), x.row_indices(), x.values()) if x.layout is self.torch.sparse_csc else None
+        return (x.crow_indices(), x.col_indices(), x.values()) if x.layout is self.torch.sparse_csr else None
 
     def flat(self, x: Any) -> Any:
         return x.contiguous().resolve_conj().resolve_neg()

@@ -5,19 +5,20 @@ from collections.abc import Callable, Sequence
 
 from ..backends import Target
 from ..lang import ceil_div
-from ..lang.dtypes import DType, i32, u8
+from ..lang.dtypes import DType, i32, i64, u8
 from ..operators.termwise import Termwise
 from .binding import Vector
-from .kernels.analysis import THREADS, Lists, Relisting, analyse
+from .kernels.analysis import THREADS, Light, Lists, Relisting, analyse
 from .kernels.matrices import Csr
 from .kernels.merge import count_light_rows, fill_light_rows
 from .kernels.rows import Job, count_rows, fill_rows
 from .kernels.survey import Words
 from .kernels.team import BLOCK, Size
-from .ledger import AXES, LEDGER, Ledger, index_type
+from .ledger import AXES, Ledger, index_type
 from .workshop import Workshop
 
 SIZES = Size(32, 256, 256), Size(128, 1280, 1280), Size(512, 4352, 6144), Size(1024, 8192, 16384)
+NARROW, WIDE = Light(8, 128), Light(16, 256)  # the second, if the mean row has too many entries for just the first
 LANE_ENTRIES = 6  # of a row, that each of its lanes should analyse
 ROW_COST, TERM_COST = 2**18, 2**10  # to the emulator, in a dense product's terms
 
@@ -44,30 +45,25 @@ class Analysis:
         names: Sequence[str | None] = (None,) * 3,
         axes: tuple[str, str] = AXES,
     ) -> None:
-        self.a, self.b, self.mask, self.sizes = a, b, mask, _sizes(work.device.target)
+        self.mask, self.sizes = mask, _sizes(work.device.target)
         work.device.check_size(TERM_COST * (a.entries + b.entries + a.rows + b.rows))
         pitch = min(a.rows, a.entries)
-        memory, self.outlines, self.counts, listed, *words = work.carved(
-            LEDGER,
-            (4 * a.rows, i32),
-            (a.rows, i32),
-            (len(SIZES) * pitch, i32),
-            (4 * b.rows, i32),
-            (2 * b.entries, i32),
+        self.outlines, self.counts, self.listed, *words = work.carved(
+            (4 * a.rows, i32), (a.rows, i32), (len(SIZES) * pitch, i32), (4 * b.rows, i32), (2 * b.entries, i32)
         )
-        self.ledger = ledger = Ledger(work, memory)
-        self.words, self.lists = Words(*words), Lists(listed, pitch, ledger.lengths(0))
-        ledger.survey(b, names[1] or "b", self.words, axes)
+        self.words, self.pitch, ledger = Words(*words), pitch, Ledger.taken(work)
+        ledger.survey(work, b, names[1] or "b", self.words, axes)
         if a is not b and names[0]:
-            ledger.survey(a, names[0])
+            ledger.survey(work, a, names[0])
         if mask and names[2]:
-            ledger.survey(mask, names[2])
+            ledger.survey(work, mask, names[2])
         shift = min(5, (a.entries // (LANE_ENTRIES * a.rows or 1)).bit_length())
-        arguments = a.holding(None), b.holding(None), self.words, shift, memory, self.outlines, self.lists
-        work.run(analyse, ceil_div(a.rows, THREADS >> shift), *arguments, ledger.totals(0), self.sizes)
-        reading = ledger.read()
-        self.unsorted = [x for at, (x, *_) in enumerate(ledger.surveyed) if reading.is_unsorted(at)]
-        self.lengths, (self.terms, self.word_terms) = reading.lengths(0), reading.totals[:2]  # less those of light rows
+        self.light = WIDE if NARROW.ways - 1 < a.entries / (a.rows or 1) <= WIDE.ways else NARROW
+        self.patterns = a.holding(None), b.holding(None)
+        found = self.outlines, Lists(self.listed, pitch, ledger.lengths), ledger.tallies[0].total
+        arguments = *self.patterns, self.words, shift, ledger.page, *found, self.light, self.sizes
+        ledger.close(work, analyse, ceil_div(a.rows, THREADS >> shift), *arguments)
+        self.lengths, (self.terms, self.word_terms, _), self.unsorted = ledger.read(work)  # less those of light rows
 
 
 class RowProduct:
@@ -75,25 +71,25 @@ class RowProduct:
 
     def __init__(self, work: Workshop, analysis: Analysis, index: DType, deterministic: bool = False) -> None:
         work.device.check_size(ROW_COST * sum(analysis.lengths) + TERM_COST * analysis.terms)
-        a, b, ledger, counts = analysis.a.holding(None), analysis.b.holding(None), analysis.ledger, analysis.counts
-        self.sizes, self.lists, self.lengths = analysis.sizes, analysis.lists, analysis.lengths
-        self.mask, self.deterministic = analysis.mask, deterministic
-        self.job = job = Job(a, b, analysis.words, self.mask, self.mask is not None, analysis.outlines)
-        self.light_blocks = ceil_div(a.rows, BLOCK) if sum(self.lengths) < a.rows else 0
-        self._run_teams(work, count_rows, job, counts)
-        work.run(count_light_rows, self.light_blocks, a, b, self.mask, job.outlines, counts, beside=any(self.lengths))
-        lists = Lists(self.lists.rows, self.lists.pitch, ledger.lengths(1))
-        relisting = Relisting(job.outlines, lists, self.sizes) if any(self.lengths) else None
-        self.pointers, reading = ledger.pointers(counts, 2, index, relisting), ledger.read()
-        self.lengths, self.entries = reading.lengths(1), reading.totals[2]
+        (a, b), counts, outlines = analysis.patterns, analysis.counts, analysis.outlines
+        self.sizes, self.light, self.lengths = analysis.sizes, analysis.light, analysis.lengths
+        self.listed, self.pitch, self.mask = analysis.listed, analysis.pitch, analysis.mask
+        self.job, self.deterministic = Job(a, b, analysis.words, self.mask, bool(self.mask), outlines), deterministic
+        self.light_blocks, has_teams = ceil_div(a.rows, BLOCK) if sum(self.lengths) < a.rows else 0, any(self.lengths)
+        self._run_teams(work, count_rows, self.job, counts)
+        work.run(count_light_rows, self.light_blocks, a, b, self.mask, outlines, self.light, counts, beside=has_teams)
+        ledger = Ledger.taken(work)
+        lists = Lists(self.listed, self.pitch, ledger.lengths)
+        relisting = Relisting(outlines, lists, self.sizes) if has_teams else None
+        self.pointers, (self.lengths, (self.entries, *_), _) = ledger.pointers(work, counts, index, relisting)
         if index_type(self.entries, index) != index:
-            self.pointers = ledger.pointers(counts, 2, index_type(self.entries, index))
+            self.pointers = Ledger.taken(work).pointers(work, counts, i64)[0]
 
     def _run_teams(self, work: Workshop, kernel: Callable[..., None], job: Job, *arguments: object) -> None:
         """The largest first, for they take longest. The others run beside them."""
         for at in reversed(range(len(self.sizes))):
             if count := self.lengths[at]:
-                size, listed = self.sizes[at], self.lists.rows.part(at * self.lists.pitch, count)
+                size, listed = self.sizes[at], self.listed.part(at * self.pitch, count)
                 beside = any(self.lengths[at + 1 :])
                 work.run(kernel, ceil_div(count, size.teams), job, listed, count, size, *arguments, beside=beside)
 
@@ -117,7 +113,7 @@ class RowProduct:
         if self.entries:
             job = Job(a, b, old.words, old.guide, old.is_masked, old.outlines)
             self._run_teams(work, fill_rows, job, c, arithmetic, self.deterministic)
-            light = a, b, self.mask, old.outlines, c, arithmetic
+            light = a, b, self.mask, old.outlines, self.light, c, arithmetic
             work.run(fill_light_rows, self.light_blocks, *light, beside=any(self.lengths))
         c.entries = min(self.entries, 2**31 - 1)
         return c

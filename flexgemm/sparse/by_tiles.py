@@ -4,19 +4,21 @@ import attrs
 
 from ..backends import Target
 from ..lang import ceil_div
-from ..lang.dtypes import DType, boolean, f32, f64, i32, u8, u16
+from ..lang.dtypes import DType, f32, f64, i32, i64, u8, u16
 from ..operators.termwise import Termwise
 from .binding import Vector
-from .by_rows import Analysis, RowProduct
-from .kernels.conversion import IntoRows, IntoTiles, cut_tiles, place_rows, renumber, untile
+from .kernels.conversion import IntoRows, IntoTiles, cut_tiles, place_rows, untile
+from .kernels.grid import ROWS, find_tiles, number_tiles
 from .kernels.matrices import SIDE, Csr, Tiles
+from .kernels.prefix import STEP, stretches
 from .kernels.team import BLOCK
 from .kernels.tiles import Job, find_patterns, find_values
 from .ledger import Ledger, index_type
 from .workshop import Workshop
 
 WARPS = BLOCK // 32
-WARP_TILES = 4  # of C, that a warp should take
+WARP_TILES, SM_WARPS = 4, 48  # of C, that a warp should take, once each SM has so many warps
+SM_GUESS = 2**13  # tiles for each SM, past which a second try costs little beside the work
 MAX_TILES = 2**31 - 2**16
 TILE_COST = 2**18  # to the emulator, in a dense product's terms
 
@@ -25,36 +27,31 @@ class Cutting:
     """Making it counts the tiles of a matrix in canonical CSR."""
 
     def __init__(self, work: Workshop, x: Csr) -> None:
-        self.x, self.blocks, ledger = x.holding(None), ceil_div(x.rows or 1, BLOCK), Ledger(work)
+        self.x, self.blocks = x.holding(None), ceil_div(x.rows or 1, BLOCK)
         counts = work.empty(ceil_div(x.rows, SIDE), i32)
         work.run(cut_tiles, self.blocks, self.x, counts, None)
-        self.pointers = ledger.pointers(counts, 0, i32)
-        self.count = ledger.read().totals[0]
+        self.pointers, reading = Ledger.taken(work).pointers(work, counts, i32)
+        self.count = reading.totals[0]
 
     def tiles(self, work: Workshop, values: Vector | None) -> Tiles:
         x = self.x
         work.device.check_size(TILE_COST // 8 * self.count)
-        tiles = _new_tiles(
-            work,
-            self.pointers,
-            ceil_div(x.width, SIDE),
-            self.count,
-            x.entries,
-            i32,
-            None if values is None else values.dtype,
-        )
+        dtype = None if values is None else values.dtype
+        grid = Csr(self.pointers.length - 1, ceil_div(x.width, SIDE), self.count, self.pointers, None)
+        tiles = _new_tiles(work, grid, x.entries, i32, dtype)
         work.run(cut_tiles, self.blocks, x.holding(values), None, tiles)
         return tiles
 
 
-def _new_tiles(
-    work: Workshop, pointers: Vector, width: int, count: int, entries: int, index: DType, dtype: DType | None
-) -> Tiles:
-    columns, offsets, masks, starts, indices = work.carved(
-        (count, i32), (count + 1, index), (SIDE * count, u16), (SIDE * count, u8), (entries, u8)
+def _new_tiles(work: Workshop, grid: Csr, entries: int, index: DType, dtype: DType | None) -> Tiles:
+    """The `grid` gets its columns, and its pointers if it has none."""
+    count, rows = grid.entries, 0 if grid.pointers else grid.rows + 1
+    pointers, grid.columns, *arrays = work.carved(
+        (rows, i32), (count, i32), (count + 1, index), (SIDE * count, u16), (SIDE * count, u8), (entries, u8)
     )
+    grid.pointers, (offsets, masks, starts, indices) = grid.pointers or pointers, arrays
     values = work.several((entries, dtype), purpose=f"{entries:,} entries")[0] if dtype is not None else None
-    return Tiles(Csr(pointers.length - 1, width, count, pointers, columns), offsets, masks, starts, indices, values)
+    return Tiles(grid, offsets, masks, starts, indices, values)
 
 
 class Placing:
@@ -94,41 +91,63 @@ def tensor_cores(arithmetic: Termwise, target: Target) -> str | None:
 class TileProduct:
     """Making it takes the first two steps. The result is tiled, unless there is an `index` type for CSR."""
 
+    grid: Csr
+
     def __init__(
         self, work: Workshop, a: Tiles, b: Tiles, mask: Tiles | None, shape: tuple[int, int], index: DType | None
     ) -> None:
-        outline = RowProduct(work, Analysis(work, a.grid, b.grid, mask.grid if mask else None), i32)
-        if outline.entries > MAX_TILES:
-            raise MemoryError(
-                f"the result would have {outline.entries:,} tiles, of over 50 bytes each; use method='rows'"
-            )
-        work.device.check_size(TILE_COST * outline.entries)
-        grid, ledger = outline.result(work), Ledger(work)
-        masks, counts, filled = work.carved((SIDE * grid.entries, u16), (grid.entries, u16), (grid.entries, boolean))
-        sharers = max(1, min(ceil_div(grid.entries, WARPS * WARP_TILES * grid.rows or 1), 2**10))
-        self.job, self.blocks = Job(a, b, grid, sharers, masks, counts), grid.rows * sharers if grid.entries else 0
-        work.run(find_patterns, self.blocks, self.job, mask, filled if index is None else None)
-        self.offsets, self.placing = ledger.pointers(counts, 0, i32), None
-        self.numbers = ledger.pointers(filled, 1, i32) if index is None else None
-        self.entries, self.count = ledger.read().totals[:2]
+        self.a, self.b, rows, width = a.holding(None), b.holding(None), a.grid.rows, b.grid.width
+        work.device.check_size(TILE_COST * max(rows // ROWS, mask.grid.entries if mask else 0))
+        # About as many bytes as the larger operand has.
+        guess = max(x.grid.entries + x.indices.length // 8 for x in (a, b))
+        room = mask.grid.entries if mask else min(guess, rows * width, SM_GUESS * work.device.target.sms)
+        totals = self._outline(work, mask, room, min(room, 2 * (a.grid.entries + b.grid.entries)), index is None)
+        work.device.check_size(TILE_COST * (count := room if mask else totals[0]))
+        if count > MAX_TILES:
+            raise MemoryError(f"the result would have {count:,} tiles, of over 50 bytes each; use method='rows'")
+        if count > room:
+            totals = self._outline(work, mask, count, count, index is None)
+        self.grid.entries, (_, self.entries, self.count), self.placing = count, totals, None
         if index_type(self.entries, i32) != i32:
-            self.offsets = ledger.pointers(counts, 0, index_type(self.entries, i32))
+            self.offsets = Ledger.taken(work).pointers(work, self.counts.part(0, count), i64)[0]
         if index is not None:
-            self.placing = Placing(work, shape, grid, self.offsets, masks, self.entries, index)
+            self.placing = Placing(work, shape, self.grid, self.offsets, self.masks, self.entries, index)
+
+    def _outline(self, work: Workshop, mask: Tiles | None, room: int, likely: int, numbered: bool) -> tuple[int, ...]:
+        """It counts the tiles that there may be and, if there is `room` for them, their entries and those with any."""
+        a, b, ledger = self.a.grid, self.b.grid, Ledger.taken(work)
+        lengths, pointers, columns, self.masks, self.counts, self.offsets, self.numbers = work.carved(
+            (a.rows, i32),
+            (a.rows + 1, i32),
+            (room, i32),
+            (SIDE * room, u16),
+            (room, u16),
+            (room + 1, i32),
+            (room + 1, i32),
+        )
+        self.grid = grid = mask.grid if mask else Csr(a.rows, b.width, room, pointers, columns)
+        if not mask:
+            work.run(find_tiles, stretches(a.rows, ROWS), a, b, grid, lengths, ledger.tallies[0])
+        work.run(find_patterns, *self._job(work, self.a, self.b, likely), mask.masks if mask else None)
+        sums = ledger.tallies[1], self.offsets, ledger.tallies[2], self.numbers if numbered else None
+        ledger.close(work, number_tiles, stretches(room, STEP), grid, self.counts, *sums)
+        return ledger.read(work).totals
+
+    def _job(self, work: Workshop, a: Tiles, b: Tiles, tiles: int) -> tuple[int, Job]:
+        """And its blocks."""
+        rows, each = self.grid.rows or 1, max(1, min(tiles // (SM_WARPS * work.device.target.sms), WARP_TILES))
+        sharers = max(1, min(ceil_div(tiles, WARPS * each * rows), 2**10))
+        return rows * sharers, Job(a, b, self.grid, sharers, self.masks, self.counts)
 
     def keep_pattern(self, work: Workshop) -> None:
         """It has it already."""
 
     def result(self, work: Workshop, left: Vector, right: Vector, arithmetic: Termwise, dtype: DType) -> Csr | Tiles:
-        old, into = self.job, self.placing.into(work, dtype) if self.placing else self._into_tiles(work, dtype)
-        job = attrs.evolve(old, a=attrs.evolve(old.a, values=left), b=attrs.evolve(old.b, values=right))
-        work.run(find_values, self.blocks, job, into, arithmetic, tensor_cores(arithmetic, work.device.target))
+        into = self.placing.into(work, dtype) if self.placing else self._into_tiles(work, dtype)
+        job = self._job(work, self.a.holding(left), self.b.holding(right), self.grid.entries)
+        work.run(find_values, *job, into, arithmetic, tensor_cores(arithmetic, work.device.target))
         return into.c
 
     def _into_tiles(self, work: Workshop, dtype: DType) -> IntoTiles:
-        grid = self.job.grid
-        c = _new_tiles(
-            work, work.empty(grid.rows + 1, i32), grid.width, self.count, self.entries, self.offsets.dtype, dtype
-        )
-        work.run(renumber, ceil_div(grid.rows + 1, BLOCK), grid, self.numbers, c)
-        return IntoTiles(c, self.offsets, self.numbers)
+        grid = Csr(self.grid.rows, self.grid.width, self.count, None, None)
+        return IntoTiles(_new_tiles(work, grid, self.entries, self.offsets.dtype, dtype), self.offsets, self.numbers)

@@ -101,9 +101,10 @@ class Operand:
         elif source.format == "coo":
             self._gather(work, first, second, given)
         else:
-            transpose, ledger = Csr(*self.shape[::-1], entries, first, second), Ledger(work)
-            ledger.survey(transpose, self.name, axes=self.axes[::-1])
-            self.deterministic &= ledger.read().is_unsorted(0)
+            transpose, ledger = Csr(*self.shape[::-1], entries, first, second), Ledger.taken(work)
+            ledger.survey(work, transpose, self.name, axes=self.axes[::-1])
+            ledger.close(work)
+            self.deterministic &= bool(ledger.read(work).unsorted)
             transpose.entries = self._used(work, transpose)
             work.run(
                 expand, ceil_div(transpose.entries, BLOCK), transpose, columns := work.empty(transpose.entries, i32)
@@ -119,13 +120,12 @@ class Operand:
 
     def _gather(self, work: Workshop, rows: Vector, columns: Vector, values: Vector | None) -> None:
         """From a row and a column for each entry."""
-        (height, _), entries, ledger = self.shape, rows.length, Ledger(work)
+        (height, _), entries = self.shape, rows.length
         work.device.check_size(2**10 * (entries + height))
-        counts, blocks = work.cleared(work.empty(height, i32)), ceil_div(entries, BLOCK)
+        counts, blocks, ledger = work.cleared(work.empty(height, i32)), ceil_div(entries, BLOCK), Ledger.taken(work)
         findings = ledger.watching(Csr(0, height, entries, None, rows), self.name, self.axes[::-1])
         work.run(count_entries, blocks, rows, entries, height, counts, findings)
-        pointers = ledger.pointers(counts, 0, i32)
-        ledger.read()
+        pointers = ledger.pointers(work, counts, i32)[0]
         picks, numbers = Csr(height, entries, entries, pointers, work.empty(entries, i32)), self._numbers(work, entries)
         work.run(deal_entries, blocks, rows, counts, picks)
         if self.deterministic:  # in order, so that repeated entries are added in order
@@ -165,19 +165,20 @@ class Operand:
         if isinstance(x := self.matrix, Tiles):
             placing = Placing(work, self.shape, x.grid, x.offsets, x.masks, x.values.length, i32)
             self.matrix = placing.untiled(work, x)
-            self.steps.append(lambda work, values: placing.untiled(work, attrs.evolve(x, values=values)).values)
+            self.steps.append(lambda work, values: placing.untiled(work, x.holding(values)).values)
         rows: Csr = self.matrix
         return rows
 
 
 def make_canonical(work: Workshop, operands: list[Operand]) -> None:
     if unchecked := [x for x in operands if not x.is_checked]:
-        ledger = Ledger(work)
+        work.device.check_size(2**10 * max(x.matrix.entries + x.matrix.rows for x in unchecked))
+        ledger = Ledger.taken(work)
         for x in unchecked:
-            work.device.check_size(2**10 * (x.matrix.entries + x.matrix.rows))
-            ledger.survey(x.matrix, x.name, axes=x.axes)
-        reading = ledger.read()
-        for at, x in enumerate(unchecked):
-            if reading.is_unsorted(at):
+            ledger.survey(work, x.matrix, x.name, axes=x.axes)
+        ledger.close(work)
+        unsorted = ledger.read(work).unsorted
+        for x in unchecked:
+            if x.matrix in unsorted:
                 x.sort(work)
             x.is_checked = True

@@ -13,7 +13,7 @@ from .operands import Operand, Source, make_canonical, stored_parts
 from .workshop import Workshop
 
 
-@attrs.frozen(eq=False)
+@attrs.define(eq=False)
 class Origin:
     """The kind of matrix that a caller has, and where."""
 
@@ -49,7 +49,7 @@ class Tiled:
 
     def _hold(self, work: Workshop, tiles: Tiles, shape: tuple[int, int], origin: Origin, index: DType) -> None:
         like = work.theirs.from_numpy(np.empty(0)) if work.is_mirrored else tiles.values.owner
-        self._tiles, self._shape, self._origin, self._index = tiles, shape, attrs.evolve(origin, like=like), index
+        self._tiles, self._shape, self._origin, self._index = tiles, shape, Origin(origin.kind, origin.cls, like), index
         self._home = work.framework, work.device
 
     @property

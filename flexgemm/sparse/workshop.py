@@ -1,27 +1,22 @@
-"""A device as one call uses it: arrays, launches and reading back. New sizes never trace or compile anything."""
+"""A device as one call uses it: its framework's arrays and stream."""
 
-import contextlib
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from ..backends import Device, Program, device_for_host_arrays
+from ..backends import Device, device_for_host_arrays
 from ..interop import UNREADY, Framework, framework_of
 from ..interop.base import stream_handle
 from ..interop.mirror import FRAMEWORK as MIRRORS
 from ..interop.mirror import Mirror
-from ..lang import launch, overlapped
 from ..lang.dtypes import DType, u8
-from ..memo import Bounded
-from .binding import Binding, Vector
+from .binding import Vector
+from .queue import Queue
 
-MAX_VARIANTS = 64  # of one kernel
-_programs = Bounded[tuple[tuple[Any, Program], ...]](1024)
 _checked: dict[Any, tuple[DType, Device]] = {}  # by an array's key, less its shape
 
 
-class Workshop:
+class Workshop(Queue):
     """Use it in a `with`. It works where the array `like` is or, if that is on the host, on mirrors."""
 
     def __init__(self, like: Any, stream: Any) -> None:
@@ -31,19 +26,17 @@ class Workshop:
         self.is_mirrored, self.device = device is None, device or device_for_host_arrays()
         self.framework: Framework = self.theirs if device else MIRRORS
         self.like = like if device else Mirror.outline(np.empty(0), self.device)
-        self._context = (
-            contextlib.nullcontext()
-            if stream is None
-            else self.framework.stream_setter(self.like)(stream_handle(stream))
-        )
+        self._context = None if stream is None else self.framework.stream_setter(self.like)(stream_handle(stream))
 
     def __enter__(self) -> "Workshop":
-        self._context.__enter__()
+        if self._context:
+            self._context.__enter__()
         self.stream = self.framework.stream_getter(self.like)()
         return self
 
     def __exit__(self, *error: Any) -> None:
-        self._context.__exit__(*error)
+        if self._context:
+            self._context.__exit__(*error)
 
     def vector(self, x: Any, name: str) -> Vector:
         """For an array of one axis. On a device it must be contiguous, but on the host it may have any strides."""
@@ -114,19 +107,3 @@ class Workshop:
         if x.length:
             self.device.clear(x.address, x.length * x.dtype.itemsize, self.stream)
         return x
-
-    def read(self, x: Vector) -> np.ndarray:
-        """It waits for the stream."""
-        self.device.download(x.address, array := np.empty(x.length, x.dtype), self.stream)
-        return array
-
-    def run(self, kernel: Callable[..., None], blocks: int, *arguments: Any, beside: bool = False) -> None:
-        """In the kernel, an int is an int32 and a vector is a `Pointer`. It may run `beside` the last one."""
-        if blocks:
-            for read, program in (known := _programs.get(key := (kernel, self.device, beside), ())):
-                if words := read(blocks, *arguments):
-                    return program(words, self.stream)
-            binding = Binding((blocks, *arguments))
-            traced = launch(overlapped(kernel, beside) if self.device.target.has_tma else kernel, *binding.trees)
-            _programs[key] = (binding.words, self.device.load([traced])), *known[: MAX_VARIANTS - 1]
-            self.run(kernel, blocks, *arguments, beside=beside)

@@ -17,6 +17,7 @@ from . import driver, printer
 from .compiler import cubin
 from .driver import CudaError, check
 from .launcher import Launcher, OpenLauncher
+from .mailbox import GpuMailbox
 from .staging import Staging
 from .timer import Timer
 
@@ -158,6 +159,9 @@ class Gpu:
     def clear(self, pointer: int, size: int, stream: int) -> None:
         with self:
             check(cu.cuMemsetD8Async(pointer, 0, size, stream))
+
+    def mailbox(self, size: int, stream: int) -> GpuMailbox:
+        return GpuMailbox(self, size, stream)
 
     def timer(self, works: Sequence[Callable[[int], None]]) -> Timer:
         return Timer(self, works)

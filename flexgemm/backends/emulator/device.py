@@ -15,7 +15,7 @@ from ..device import Program
 from ..targets import TARGETS, Target
 from .errors import KernelError
 from .interpreter import Cluster
-from .memory import GlobalMemory, HostBuffer
+from .memory import GlobalMemory, HostBuffer, HostMailbox
 
 SMS, CACHE_BYTES = 4, 2**10
 MAX_OPERATIONS = 2**31
@@ -78,6 +78,9 @@ class Emulator:
 
     def clear(self, pointer: int, size: int, stream: int) -> None:
         self.memory.span(pointer, pointer + size)[:] = 0
+
+    def mailbox(self, size: int, stream: int) -> HostMailbox:
+        return HostMailbox(self.memory, size)
 
     def timer(self, works: Sequence[Callable[[int], None]]) -> Callable[[], list[float]]:
         return lambda: [timeit.timeit(functools.partial(work, 0), number=1) for work in works]

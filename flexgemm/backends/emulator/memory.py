@@ -5,7 +5,8 @@ import weakref
 
 import numpy as np
 
-from .errors import MemoryFault
+from ..device import SLATE_BYTES
+from .errors import DeadlockError, MemoryFault
 
 POISON = 0xFF  # NaN in every float type
 
@@ -56,3 +57,16 @@ class GlobalMemory:
     def store(self, addresses: np.ndarray, data: np.ndarray) -> None:
         rows, index = self._rows(addresses, data.shape[1], True)
         rows[index] = data
+
+
+class HostMailbox:
+    def __init__(self, memory: GlobalMemory, size: int) -> None:
+        self._page, self._slate = memory.allocate(size), memory.allocate(SLATE_BYTES)
+        self.page, self.slate = self._page.pointer, self._slate.pointer
+        self._page.bytes[:] = self._slate.bytes[-4:] = 0
+
+    def wait(self, stream: int) -> bytes:
+        if not self._slate.bytes[-4]:
+            raise DeadlockError("the host is waiting for a mailbox that no kernel wrote to")
+        self._slate.bytes[-4] = 0
+        return bytes(self._slate.bytes)

@@ -69,6 +69,12 @@ def store(space: Space, address: Any, values: Value, mask: Any = True) -> None:
     store_bytes(space, size, bool(masks))(address, values.view(_words(size)[0]), *masks)
 
 
+@instruction("st.release.sys.global.s32 [$address], $word;", {"address": u64, "word": i32})
+def publish(threads: Threads, address: np.ndarray, word: np.ndarray) -> None:
+    """Whoever sees this word, even the host, also sees the accesses before it."""
+    threads.store("global", address, word[..., None], True)
+
+
 @functools.cache
 def load_parameter(word: DType) -> Issuer:
     """A word of a `Table`, through the constant cache. That is fast if the whole warp reads the same one."""

@@ -17,12 +17,19 @@ from .survey import FINDINGS, Words
 from .team import Size, each_lane
 
 THREADS = 256
-WAYS, LIGHT_TERMS = 8, 128  # a row with no more entries and terms than these is light, and one thread merges it
 PATIENT_TERMS, PATIENT_WORDS = 512, 64  # for each thread of a team, past which a larger team takes the row
 SHARE = 16  # of a row's entries for each lane, past which the whole warp goes through them
 
 # A row's outline has its first word, one past its last, and these. Light rows have a LEAST of -1.
 LEAST, DEMAND = 2, 3  # the smallest size that its terms allow, by number; and the room that it was found to need
+
+
+@attrs.frozen(cache_hash=True)
+class Light:
+    """A row with no more entries and terms than these is light, and one thread merges it."""
+
+    ways: int
+    terms: int
 
 
 @attrs.define(eq=False)
@@ -94,7 +101,7 @@ def _combine(work: Value, reach: Value, lanes: Any) -> None:
 
 def analyse(
     a: Csr, b: Csr, words: Words, shift: Value, faults: Pointer, outlines: Pointer, lists: Lists, totals: Pointer,
-    sizes: tuple[Size, ...],
+    light: Light, sizes: tuple[Size, ...],
 ) -> None:  # fmt: skip
     """2 ** `shift` lanes take each row. `totals` gets the terms and the words of the rows that are not light.
 
@@ -115,7 +122,7 @@ def analyse(
             mine[...] = np.where(lane == owner, x, mine)
 
     (terms, count), low, high = work, reach[0], ~reach[1]
-    is_light = (terms == 0) | (stop - start <= WAYS) & (terms <= LIGHT_TERMS)
+    is_light = (terms == 0) | (stop - start <= light.ways) & (terms <= light.terms)
     least = np.where(is_light, -1, size_for(sizes, lambda size: terms > PATIENT_TERMS * size.threads))
     outlines.write(row, stack([low, high, least, 0 * low]), wanted & (rank == 0))
     # Rows whose words are full tend to share them, as those of a mesh do.

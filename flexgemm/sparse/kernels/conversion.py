@@ -105,6 +105,9 @@ class IntoRows:
     c: Csr
     places: Any
 
+    def begin(self, grid: Csr) -> None:
+        """Its pointers are there already."""
+
     def store(self, piece: Piece) -> None:
         origin = self.places[line(piece.tile, lane_index() // 2)] - piece.start
         for at, wanted, index, value in piece.entries():
@@ -121,6 +124,11 @@ class IntoTiles:
     offsets: Any
     numbers: Any
 
+    def begin(self, grid: Csr) -> None:
+        for row in lang.loop(item(), grid.rows + 1, lang.block_count() * BLOCK, name="row"):
+            self.c.grid.pointers[row] = self.numbers[grid.pointers[row]]
+            self.c.offsets.put(0, 0, row == 0)
+
     def store(self, piece: Piece) -> None:
         c, lane, offset, number = self.c, lane_index(), self.offsets[piece.tile], self.numbers[piece.tile]
         with when(lane % 2 == 0):
@@ -130,13 +138,6 @@ class IntoTiles:
         for at, wanted, index, value in piece.entries():
             c.indices.put(offset + at, index, wanted)
             c.values.put(offset + at, value, wanted)
-
-
-def renumber(grid: Csr, numbers: Pointer, c: Tiles) -> None:
-    """The pointers of a grid without its empty tiles."""
-    with when((row := item()) <= grid.rows):
-        c.grid.pointers[row] = numbers[grid.pointers[row]]
-        c.offsets.put(0, 0, row == 0)
 
 
 def untile(x: Tiles, into: IntoRows) -> None:

@@ -53,6 +53,9 @@ class Tiles:
     indices: Any  # for each entry, a byte: 16 times its row in the tile, plus its column
     values: Any
 
+    def holding(self, values: Any) -> "Tiles":
+        return Tiles(self.grid, self.offsets, self.masks, self.starts, self.indices, values)
+
 
 def parts(x: Value | None) -> Parts:
     return () if x is None else (x.real, x.imag) if is_complex(x.dtype) else (x,)

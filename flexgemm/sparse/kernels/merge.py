@@ -10,7 +10,7 @@ from ...lang.dtypes import i32
 from ...lang.isa.threads import WARP, ballot
 from ...lang.monoids import along
 from ...operators.termwise import Termwise
-from .analysis import LEAST, WAYS
+from .analysis import LEAST, Light
 from .matrices import END, Csr, finished, parts
 from .team import BLOCK, Team, item
 
@@ -18,11 +18,11 @@ RUN = 16  # results that each thread puts aside, before the warp stores them sid
 
 
 class _Merge:
-    def __init__(self, a: Csr, b: Csr, mask: Csr | None, outlines: Pointer) -> None:
+    def __init__(self, a: Csr, b: Csr, mask: Csr | None, outlines: Pointer, light: Light) -> None:
         self.b, self.mask, self.row = b, mask, item()
         self.is_light = outlines.get(4 * self.row.astype("i8") + LEAST, self.row < a.rows) < 0
         start, stop = a.span(self.row, self.is_light)
-        self.entries = start + arange(WAYS)
+        self.entries = start + arange(light.ways)
         self.inside = self.entries < stop
         starts, self.stops = b.span(a.columns.get(self.entries, self.inside), self.inside)
         self.cursors = variable(starts, name="cursors")
@@ -41,16 +41,18 @@ class _Merge:
         self.column[...] = along(0)(np.minimum, self.heads)[0]
 
 
-def count_light_rows(a: Csr, b: Csr, mask: Csr | None, outlines: Pointer, counts: Pointer) -> None:
-    merge, count = _Merge(a, b, mask, outlines), variable(0, name="count")
+def count_light_rows(a: Csr, b: Csr, mask: Csr | None, outlines: Pointer, light: Light, counts: Pointer) -> None:
+    merge, count = _Merge(a, b, mask, outlines, light), variable(0, name="count")
     for _ in loop_while(lambda: merge.column < END):
         count += merge.is_kept
         merge.advance(merge.heads == merge.column)
     counts.put(merge.row, count, merge.is_light)
 
 
-def fill_light_rows(a: Csr, b: Csr, mask: Csr | None, outlines: Pointer, c: Csr, arithmetic: Termwise | None) -> None:
-    merge, warp, lane = _Merge(a, b, mask, outlines), Team(WARP, BLOCK // WARP), lane_index()
+def fill_light_rows(
+    a: Csr, b: Csr, mask: Csr | None, outlines: Pointer, light: Light, c: Csr, arithmetic: Termwise | None
+) -> None:
+    merge, warp, lane = _Merge(a, b, mask, outlines, light), Team(WARP, BLOCK // WARP), lane_index()
     place, columns = (
         variable(c.pointers.get(merge.row, merge.is_light), name="place"),
         warp.shared(WARP * (RUN + 1), i32, "columns"),
@@ -82,7 +84,7 @@ def fill_light_rows(a: Csr, b: Csr, mask: Csr | None, outlines: Pointer, c: Csr,
 def _sum(arithmetic: Termwise, left: Any, right: Value, taken: Value) -> Any:
     total: list[Any] = arithmetic.zero
     factors = arithmetic.widened(parts(right))
-    for way in range(WAYS):
+    for way in range(taken.shape[0]):
         added = arithmetic.added(total, [x[way] for x in left], [x[way] for x in factors])
         total = [np.where(taken[way], x, y) for x, y in zip(added, total, strict=True)]
     return total

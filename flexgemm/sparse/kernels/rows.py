@@ -32,14 +32,14 @@ class Job:
 class _Row:
     def __init__(self, job: Job, team: Team, row: Value, nodes: int) -> None:
         self.job, self.team, self.row = job, team, row
-        self.trie, self.walk = Trie(team, nodes), Walk(team, job.a, row)
-        self.low, self.high = job.outlines.read(row, 2 * 2)[:2]
+        low, high = job.outlines.read(row, 2 * 2)[:2]
+        self.trie, self.walk = Trie(team, nodes, (low, high)), Walk(team, job.a, row)
         if job.guide:  # the result's may be past 2^31
             start, stop = job.guide.pointers[row + lang.arange(2)]
             self.guide, self.guided = job.guide.columns + start, (stop - start).astype(i32)
 
     def windows(self) -> Iterator[None]:
-        low, high = self.low, self.high
+        low, high = self.trie.reach
         if self.job.guide and self.job.is_masked:
             first, last = self.guide.get(lang.arange(2) * (self.guided - 1), self.guided > 0).astype(i32) >> 5
             low, high = np.maximum(low, first), np.where(self.guided > 0, np.minimum(high, last + 1), 0)
@@ -47,30 +47,19 @@ class _Row:
             self.walk.forget()
             yield
 
-    def within(
-        self, keys: Pointer, start: Value, stop: Value, unit: int, pitch: int = 1, *, sure: bool = True
-    ) -> tuple[Value, Value]:
-        """Those of some sorted keys that are in the window. They are `sure` to be within the terms' reach."""
-        start, stop = variable(start, name="start"), variable(stop, name="stop")
-        with when(not sure or self.trie.low > self.low):
-            start[...] = keys.search(start, stop, self.trie.low * unit, pitch)
-        with when(not sure or self.trie.high < self.high):
-            stop[...] = keys.search(start, stop, self.trie.high * unit, pitch)
-        return start, stop
-
     def product_words(self) -> Iterator[tuple[Value, Value]]:
         words: Any = self.job.words
 
         def span(k: Value, wanted: Any) -> tuple[Value, Value]:
             start, stop = words.rows.read(2 * k.astype(i64), 2, wanted)
-            return self.within(words.pairs, start, stop, 1, 2)
+            return self.trie.within(words.pairs, start, stop, 1, 2)
 
         for rounds in self.walk.rounds(span, alone=False, values=False):
             pairs = words.pairs.read(rounds.items, 2)
             yield pairs[:, 0], pairs[:, 1].view(u32)
 
     def guide_words(self) -> Iterator[tuple[Value, Value]]:
-        start, stop = self.within(self.guide, 0 * self.guided, self.guided, 32, sure=not self.job.is_masked)
+        start, stop = self.trie.within(self.guide, 0 * self.guided, self.guided, 32, sure=not self.job.is_masked)
         for at in self.team.each(stop, start):
             column = self.guide[at].astype(i32)
             yield column >> 5, one_bit(column & 31)
@@ -140,7 +129,7 @@ def _add_terms(row: _Row, cells: Pointer, arithmetic: Termwise, *, alone: bool) 
     b = row.job.b
 
     def span(k: Value, wanted: Any) -> tuple[Value, Value]:
-        return row.within(b.columns, *b.span(k, wanted), 32)
+        return row.trie.within(b.columns, *b.span(k, wanted), 32)
 
     row.walk.forget()
     with when(not alone or row.team.warp == 0):

@@ -13,7 +13,7 @@ from ...lang.dtypes import i32
 from ...lang.isa.threads import WARP, block_count, warp_reduction
 from .matrices import Csr
 
-FAULT, DESCENTS, VERDICT = range(3)
+FAULT, DESCENTS = range(2)
 THREADS = 256
 STEP = 4 * THREADS  # rows or entries that a block loads at once
 

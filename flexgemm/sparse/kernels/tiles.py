@@ -40,7 +40,7 @@ class Job:
         lang.configure(threads=BLOCK, resident=resident)
         row = (lang.block_index().view(u32) // self.sharers.view(u32)).view(i32)
         first = (lang.block_index() - row * self.sharers) * (BLOCK // WARP) + lang.warp_index()
-        start, stop = self.grid.span(row)
+        start, stop = self.grid.span(row, (row < self.grid.rows) & (self.grid.pointers[self.grid.rows] > 0))
         for tile in lang.loop(start + first, stop, self.sharers * (BLOCK // WARP), name="tile"):
             yield tile, row, self.grid.column(tile)
 
@@ -55,8 +55,8 @@ class Job:
                 yield first + lane, shuffle(match, lane)
 
 
-def find_patterns(job: Job, mask: Tiles | None, filled: Pointer | None) -> None:
-    """A row of C's tile is the union of the rows of B's that the same row of A's has."""
+def find_patterns(job: Job, allowed: Pointer | None) -> None:
+    """A row of C's tile is the union of the rows of B's that the same row of A's has, if it is `allowed`."""
     lane = lane_index()
     for tile, row, column in job.tiles(12):
         found = variable(0, u32, name="found")
@@ -65,19 +65,18 @@ def find_patterns(job: Job, mask: Tiles | None, filled: Pointer | None) -> None:
             rows = job.b.masks.read(2 * right.astype("i8") + lane % 2, HALF).astype(u32)
             found |= along(0)(np.bitwise_or, np.where(picks & one_bit(arange(HALF)) != 0, rows, 0))[0]
         found |= shuffle(found, lane ^ 1)
-        if mask:
-            found &= mask.masks[line(mask.grid.find(*mask.grid.span(row), column)[0], lane // 2)]
+        if allowed:
+            found &= allowed[line(tile, lane // 2)]
         job.masks.put(line(tile, lane // 2), found, lane % 2 == 0)
         count = warp_reduction("add")(count_bits(found)) // 2
         job.counts.put(tile, count, lane == 0)
-        if filled:
-            filled.put(tile, count > 0, lane == 0)
 
 
 def find_values(job: Job, into: IntoRows | IntoTiles, arithmetic: Termwise, tensor_cores: str | None) -> None:
     """The tensor cores also multiply absent entries, as zeros. So a sum that is not finite is done again."""
     warp, lane = Team(WARP, BLOCK // WARP), lane_index()
     cells, indices = warp.shared(SIDE**2, arithmetic.dtype, "cells"), warp.shared(SIDE**2, u8, "indices")
+    into.begin(job.grid)
     for tile, row, column in job.tiles(RESIDENT if tensor_cores != "ampere" else 5):
         mask, count = job.masks[line(tile, lane // 2)].astype(u32), job.counts[tile].astype(i32)
         with when(count > 0):

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from ... import lang
-from ...lang import Value, loop_while, stack, variable, when
+from ...lang import Pointer, Value, loop_while, stack, variable, when
 from ...lang.dtypes import i32, u32
 from ...lang.isa.bits import bits_below, count_bits, highest_bit, one_bit
 from .team import Team
@@ -29,8 +29,8 @@ Marks = Callable[[], Iterator[tuple[Value, Value]]]  # a kernel loop over words 
 class Trie:
     """Beside its bits, a node has its key until its level is counted, and then where its first child is."""
 
-    def __init__(self, team: Team, capacity: int) -> None:
-        self.team, self.capacity = team, capacity
+    def __init__(self, team: Team, capacity: int, reach: tuple[Any, Any]) -> None:
+        self.team, self.capacity, self.reach = team, capacity, reach  # the words that terms can fall in
         self.nodes, self.cut = team.shared(2 * capacity, i32, "nodes"), team.shared(2, i32, "cut")
         self.low, self.high = (variable(0, name=name) for name in ("low", "high"))
         self.top = variable(0, name="top")  # a node of the top level covers 2 ** this many words
@@ -43,6 +43,17 @@ class Trie:
             following = np.minimum(self.high + GROWTH * (self.high - self.low), high)
             self.low[...] = self.high
             self.high[...] = following
+
+    def within(
+        self, keys: Pointer, start: Value, stop: Value, unit: int, pitch: int = 1, *, sure: bool = True
+    ) -> tuple[Value, Value]:
+        """Those of some sorted keys that are in the window. They are `sure` to be within the reach."""
+        start, stop = variable(start, name="start"), variable(stop, name="stop")
+        with when(not sure or self.low > self.reach[0]):
+            start[...] = keys.search(start, stop, self.low * unit, pitch)
+        with when(not sure or self.high < self.reach[1]):
+            stop[...] = keys.search(start, stop, self.high * unit, pitch)
+        return start, stop
 
     def grow(self, marks: Marks, on_cut: Callable[[], None]) -> None:
         """Make every level, and mark the leaves."""
@@ -105,7 +116,7 @@ class Trie:
         self.team.sync()
         return total
 
-    def branch(self, shift: Any, base: Any, room: Any, put: Callable[..., None], on_cut: Callable[[], None]) -> Value:
+    def branch(self, shift: Any, base: Any, room: Any, put: Callable[..., None], on_cut: Callable[[], Any]) -> Value:
         """Number the latest level's children from `base`, `put` each one's key, and give how many fit the `room`."""
         start, stop, bits = self._bits()
         earlier, total = (variable(x, name="children") for x in self.team.scan(bits))
