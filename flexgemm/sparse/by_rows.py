@@ -19,6 +19,8 @@ from .workshop import Workshop
 
 SIZES = Size(32, 256, 256), Size(128, 1280, 1280), Size(512, 4352, 6144), Size(1024, 8192, 16384)
 NARROW, WIDE = Light(8, 128), Light(16, 256)  # the second, if the mean row has too many entries for just the first
+ORDER = 3, 2, 1, None, 0  # of the sizes, with light rows as None: those that take longest start first
+Kernels = tuple[Callable[..., None], Callable[..., None]]
 LANE_ENTRIES = 6  # of a row, that each of its lanes should analyse
 ROW_COST, TERM_COST = 2**18, 2**10  # to the emulator, in a dense product's terms
 
@@ -76,8 +78,7 @@ class RowProduct:
         self.listed, self.pitch, self.mask = analysis.listed, analysis.pitch, analysis.mask
         self.job, self.deterministic = Job(a, b, analysis.words, self.mask, bool(self.mask), outlines), deterministic
         self.light_blocks, has_teams = ceil_div(a.rows, BLOCK) if sum(self.lengths) < a.rows else 0, any(self.lengths)
-        self._run_teams(work, count_rows, self.job, counts)
-        work.run(count_light_rows, self.light_blocks, a, b, self.mask, outlines, self.light, counts, beside=has_teams)
+        self._run(work, self.job, (count_rows, count_light_rows), counts)
         ledger = Ledger.taken(work)
         lists = Lists(self.listed, self.pitch, ledger.lengths)
         relisting = Relisting(outlines, lists, self.sizes) if has_teams else None
@@ -85,13 +86,19 @@ class RowProduct:
         if index_type(self.entries, index) != index:
             self.pointers = Ledger.taken(work).pointers(work, counts, i64)[0]
 
-    def _run_teams(self, work: Workshop, kernel: Callable[..., None], job: Job, *arguments: object) -> None:
-        """The largest first, for they take longest. The others run beside them."""
-        for at in reversed(range(len(self.sizes))):
-            if count := self.lengths[at]:
+    def _run(self, work: Workshop, job: Job, kernels: Kernels, *arguments: object) -> None:
+        """For the teams, and for light rows, beside each other. Each takes as many of the `arguments` as it needs."""
+        beside = False
+        for at in ORDER:
+            if at is None and self.light_blocks:
+                light = job.a, job.b, self.mask, job.outlines, self.light
+                work.run(kernels[1], self.light_blocks, *light, *arguments[:2], beside=beside)
+            elif at is not None and (count := self.lengths[at]):
                 size, listed = self.sizes[at], self.listed.part(at * self.pitch, count)
-                beside = any(self.lengths[at + 1 :])
-                work.run(kernel, ceil_div(count, size.teams), job, listed, count, size, *arguments, beside=beside)
+                work.run(kernels[0], ceil_div(count, size.teams), job, listed, count, size, *arguments, beside=beside)
+            else:
+                continue
+            beside = True
 
     def keep_pattern(self, work: Workshop) -> None:
         """So that later results find their columns there, and not from the terms."""
@@ -112,8 +119,6 @@ class RowProduct:
         a, b, c = old.a.holding(left), old.b.holding(right), Csr(old.a.rows, old.b.width, 0, self.pointers, *arrays)
         if self.entries:
             job = Job(a, b, old.words, old.guide, old.is_masked, old.outlines)
-            self._run_teams(work, fill_rows, job, c, arithmetic, self.deterministic)
-            light = a, b, self.mask, old.outlines, self.light, c, arithmetic
-            work.run(fill_light_rows, self.light_blocks, *light, beside=any(self.lengths))
+            self._run(work, job, (fill_rows, fill_light_rows), c, arithmetic, self.deterministic)
         c.entries = min(self.entries, 2**31 - 1)
         return c
