@@ -11,6 +11,7 @@ from .api import linear_epilogue, matmul, rename_operands
 from .backends.emulator import EMULATOR
 from .calling.arguments import Arguments
 from .calling.borrowing import shape_of, viewed
+from .calling.dispatch import call_named
 from .compilable import compilable
 from .component import Role
 from .lang import dtypes
@@ -67,10 +68,10 @@ def einsum(
     """
     if not isinstance(subscripts, str):
         subscripts, arrays = from_sublists((subscripts, *arrays))
-    count = len(parsed(subscripts).operands)
-    if len(arrays) < count or (len(arrays) > count and fields.get("epilogue") is None):
-        raise ValueError(f"the subscripts {subscripts!r:.80} name {count} operands, but {len(arrays)} were given")
-    is_plain = type(alpha) is type(beta) is int and (alpha, beta) == (1, 0)
+    is_plain = type(alpha) is type(beta) is int and alpha == 1 and not beta
+    if is_plain and not fields and out is stream is None and len(arrays) < 3:
+        return call_named(subscripts, arrays, _one_call)
+    count = _count(subscripts, arrays, fields.get("epilogue"))
     linear = None if is_plain else linear_epilogue(alpha, beta, fields.get("epilogue"))
     if beta and (out is None or isinstance(out, tuple)):
         raise ValueError("beta scales what out holds, so it needs an out, of one array")
@@ -96,6 +97,20 @@ def einsum(
             rename_operands(error, "out")
             raise
     return matmul(operands[i], operands[j], *others, out=out, stream=stream, form=form, **fields)
+
+
+def _count(subscripts: str, arrays: Sequence[Any], epilogue: Any) -> int:
+    """How many of the arrays are operands."""
+    count = len(parsed(subscripts).operands)
+    if len(arrays) < count or (len(arrays) > count and epilogue is None):
+        raise ValueError(f"the subscripts {subscripts!r:.80} name {count} operands, but {len(arrays)} were given")
+    return count
+
+
+def _one_call(subscripts: str, arrays: Sequence[Any]) -> tuple[Any, Any, dict[str, Any]]:
+    """The factors and the fields, for one operand or two and nothing else."""
+    a, b = arrays if _count(subscripts, arrays, None) == 2 else (arrays[0], _One(_part_type(arrays[0])))
+    return a, b, {"form": _steps(subscripts, ())[0][2]}
 
 
 def _part_type(x: Any) -> DType:

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import flexgemm as fg
+from flexgemm import contracting
 from flexgemm.calling.arguments import Arguments
 
 from .test_dlpack import OnlyDLPack
@@ -53,3 +54,15 @@ def test_autograd_learns_of_writes_through_layouts_and_tuples():
     for count in (1, 2):
         fg.matmul(a, a, epilogue=lambda acc: (acc, -acc), out=(first, fg.layouts.Transposed(second)))
         assert (a._version, first._version, second._version) == (0, count, count)
+
+
+@pytest.mark.parametrize(("subscripts", "count"), [("ij->j", 1), ("ij->i", 1), ("ij,ij->", 2), ("ij,jk", 2)])
+def test_a_warm_einsum_does_not_read_its_subscripts(monkeypatch, rng, subscripts, count):
+    first, second = rng.integers(-3, 4, (2, count, 8, 8)).astype("f4")
+    fg.einsum(subscripts, *first)
+    with monkeypatch.context() as patch:
+        patch.setattr(contracting, "parsed", None)
+        assert np.array_equal(fg.einsum(subscripts, *second), np.einsum(subscripts, *second))
+    assert fg.einsum(subscripts, *second.astype("f8")).dtype == "f8"
+    with pytest.raises(ValueError, match=f"name {count} operands, but {3 - count} were given"):
+        fg.einsum(subscripts, *[ONES] * (3 - count))

@@ -26,16 +26,15 @@ _screened = Bounded[Any](MAX_CALLS)
 
 
 def _key(a: Any, b: Any, operands: tuple[Any, ...], fields: dict[str, Any], out: Any, words: list[Any]) -> Any:
-    """None if the call has none."""
+    """None if the call has none. After those of `a` and `b`, each argument's key follows a mark of its kind."""
     try:
         key: Any = READERS[type(a)](a, words), READERS[type(b)](b, words)
-        if operands or fields or out is not None:
-            key = [key, len(operands)]
-            for operand in operands:
-                key.append(READERS[type(operand)](operand, words))
-            for name, value in fields.items():
-                key += name, read_static(value, words)
-            key = (*key, READERS[type(out)](out, words))
+        for operand in operands:
+            key += None, READERS[type(operand)](operand, words)
+        for name in fields:
+            key += name, read_static(fields[name], words)
+        if out is not None:
+            key += True, READERS[type(out)](out, words)
     except Volatile:
         key = None
     return key
@@ -48,9 +47,30 @@ def ready(a: Any, b: Any, operands: tuple[Any, ...], fields: dict[str, Any]) -> 
     return (prepared, words) if isinstance(prepared, DeviceCall) else None
 
 
-def call(a: Any, b: Any, operands: tuple[Any, ...], fields: dict[str, Any], out: Any, stream: Any) -> Any:
+def call_named(name: str, arrays: tuple[Any, ...], spelled: Callable[[str, Any], tuple[Any, Any, Any]]) -> Any:
+    """A call whose a, b and fields are `spelled(name, arrays)`, which is skipped if the call is warm.
+
+    They must depend only on the name and the arrays' keys, and have just the arrays' words.
+    """
     words: list[Any] = []
-    key = _key(a, b, operands, fields, out, words)
+    key: Any = spelled, name
+    try:
+        for x in arrays:
+            key += (READERS[type(x)](x, words),)
+        if (prepared := _calls.get(key)) is not None:
+            return prepared.run(words, None)
+    except (Volatile, OutOfMemory):
+        key = None
+    a, b, fields = spelled(name, arrays)
+    return call(a, b, (), fields, None, None, key and (key, words))
+
+
+def call(
+    a: Any, b: Any, operands: tuple[Any, ...], fields: dict[str, Any], out: Any, stream: Any, keyed: Any = None
+) -> Any:
+    """`keyed` is its key and its words, if they have been read."""
+    words: list[Any] = []
+    key, words = keyed or (_key(a, b, operands, fields, out, words), words)
     prepared, available = _calls.get(key), math.inf
     if (
         prepared is None

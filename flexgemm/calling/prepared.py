@@ -55,14 +55,13 @@ class DeviceCall:
     def run(self, words: list[Any], out: Any) -> Any:
         """Launch, and give the result. Temporaries are freed on return, which the allocator orders after the launch."""
         stream = self.current_stream()
-        if out is None:
-            results = []
-            for allocate in self.allocate_results:
-                results.append(result := allocate())
-                words.append(self.pointer(result))
-            out = result if self.assembled is None else self.assembled(results)
-        else:
+        if out is not None:
             self.note_written(out)
+        elif self.assembled is None:
+            words.append(self.pointer(out := self.allocate_results[0]()))
+        else:
+            words += map(self.pointer, results := [allocate() for allocate in self.allocate_results])
+            out = self.assembled(results)
         try:
             copies = self._protect_inputs(words, stream) if self.written else None  # noqa: F841
             if self.allocate_workspace is not None:
