@@ -14,13 +14,13 @@ from ..sparse.layouts import as_layout, is_sparse
 from .arguments import Arguments
 from .borrowing import call_on_loan, has_foreign
 from .fingerprint import Volatile
-from .keys import LENT, READERS, read_static
+from .keys import LENT, READERS, read_static, words_of
 from .prepared import DeviceCall, HostCall, OutOfMemory
 from .screened import NotCanonical, read_sparse, screened
 
 MAX_CALLS = 4096
 _calls = Bounded[DeviceCall | HostCall](MAX_CALLS)
-_shortcuts = Bounded[Callable[..., Any]](MAX_CALLS)
+shortcuts = Bounded[Callable[..., Any]](MAX_CALLS)  # what `ops` has prepared
 _on_loan = Bounded[bool](MAX_CALLS)  # calls that are known to borrow their arrays
 _screened = Bounded[Any](MAX_CALLS)
 
@@ -88,8 +88,8 @@ def call(
 
 def _taken_over(key: Any, words: Any, a: Any, b: Any, operands: Any, fields: Any, out: Any, stream: Any) -> Any:
     """The result of a call that is not simply planned and launched; for any other, `NotImplemented`."""
-    if stream is None and (shortcut := _shortcuts.get(key)):
-        return shortcut(a, b, operands, fields)
+    if stream is None and (shortcut := shortcuts.get(key)):
+        return shortcut(words, a, b, operands, fields)
     if key in _on_loan:
         return _borrowing(a, b, operands, fields, out, stream)
     if (side := 0 if is_sparse(a) else 1 if is_sparse(b) else None) is not None:
@@ -103,8 +103,8 @@ def _taken_over(key: Any, words: Any, a: Any, b: Any, operands: Any, fields: Any
     is_keyed = key is not None and out is None and stream is None and not is_unready(key)
     if not is_keyed or (shortcut := module.shortcut(a, b, operands, fields)) is None:
         return module.call(a, b, operands, fields, out, stream)
-    _shortcuts[key] = shortcut
-    return shortcut(a, b, operands, fields)
+    shortcuts[key] = shortcut
+    return shortcut(words, a, b, operands, fields)
 
 
 def _with_sparse(key: Any, words: Any, pair: Any, side: int, operands: Any, fields: Any, out: Any, stream: Any) -> Any:
@@ -118,11 +118,8 @@ def _with_sparse(key: Any, words: Any, pair: Any, side: int, operands: Any, fiel
             pass
     pair[side] = layout = as_layout(x, side, stream)
     result = call(pair[0], pair[1], operands, fields, out, stream)
-    prepared, before = _calls.get(_key(pair[0], pair[1], operands, fields, out, [])), list[Any]()
-    if prepared and side:
-        READERS[type(pair[0])](pair[0], before)
-    if made := screened(prepared, x, layout, len(before)):
-        _screened[key] = len(before), *made
+    if prepared := _calls.get(_key(pair[0], pair[1], operands, fields, out, [])):
+        _screened[key] = screened(prepared, x, layout, len(words_of(pair[0])) if side else 0)
     return result
 
 
@@ -154,7 +151,7 @@ def operation_for(arguments: dict[str, Any]) -> ModuleType | None:
 def forget_calls() -> None:
     """So that each is planned again."""
     _calls.clear()
-    _shortcuts.clear()
+    shortcuts.clear()
     _screened.clear()
 
 

@@ -91,6 +91,13 @@ def read_static(value: Any, words: list[Any]) -> object:
     return fingerprint(value)
 
 
+def words_of(x: Any) -> list[Any]:
+    """Those of one argument that has a key."""
+    words: list[Any] = []
+    READERS[type(x)](x, words)
+    return words
+
+
 class _Readers(dict[type, Reader]):
     """For each type of argument, the function that adds its words and gives its key."""
 

@@ -15,7 +15,7 @@ from ..sparse.binding import Vector
 from ..sparse.kernels.matrices import Csr
 from ..sparse.queue import Queue
 from ..sparse.screening import Screening
-from .keys import READERS
+from .keys import READERS, words_of
 from .prepared import DeviceCall, HostCall
 
 
@@ -51,25 +51,24 @@ class ScreenedCall:
         return result if out is None else inner.run(words, out)
 
 
-def screened(prepared: Any, x: Any, layout: Compressed, start: int) -> tuple[Any, list[Any]] | None:
-    """A call that serves any matrix with the key of `x`, and the layout's words that follow its arrays'.
+def screened(prepared: Any, x: Any, layout: Compressed, start: int) -> tuple[int, Any, list[Any]] | None:
+    """`start`; a call that serves any matrix with the key of `x`; and the layout's words that follow its arrays'.
 
     None unless the `layout` is just those arrays, each in one piece.
     """
-    words: list[Any] = []
-    READERS[type(layout)](layout, words)
     own = (kind := sparse_kind(x)) and kind.compressed(x, layout.by_columns)
-    if not own or prepared is None or type(layout) is not Compressed:
+    if not own or type(layout) is not Compressed:
         return None
     for given, held in zip(own, (layout.pointers, layout.indices, layout.values), strict=True):
         (mine, theirs), found = (READERS[type(y)] for y in (given, held)), list[Any]()
         if mine(given, found) != theirs(held, found) or not _is_same(*found):
             return None
-    if not isinstance(prepared, HostCall):
-        return ScreenedCall(prepared, layout, start), words[3:]
-    host: Any = copy.copy(prepared)
-    host.inner = ScreenedCall(prepared.inner, layout, start)
-    return host, words[3:]
+    if isinstance(prepared, HostCall):
+        prepared = copy.copy(prepared)
+        prepared.inner = ScreenedCall(prepared.inner, layout, start)
+    else:
+        prepared = ScreenedCall(prepared, layout, start)
+    return start, prepared, words_of(layout)[3:]
 
 
 def _is_same(x: Any, y: Any) -> bool:

@@ -28,7 +28,8 @@ class Framework:
     def read(self, x: Any, words: list[Any]) -> object:
         """Add the array's word to `words`, and give a key for all else that a plan or a check depends on.
 
-        The word is its address or, on the host, its NumPy view. Every call does this, so it validates nothing.
+        The word is its address or, on the host, its NumPy view; JAX's is the array itself.
+        Every call does this, so it validates nothing.
         Only on a device has the key over three items: first its shape, its strides, and its address modulo 16.
         """
         raise NotImplementedError

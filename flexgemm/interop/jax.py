@@ -6,17 +6,18 @@ import jax
 import numpy as np
 
 from ..lang import dtypes
-from .base import UNREADY, Framework
+from .base import Framework
 
 
 class Jax(Framework):
     name = "JAX"
 
     def read(self, x: Any, words: list[Any]) -> object:
-        return UNREADY
+        words.append(x)
+        return (aval := x.aval).shape, aval.dtype
 
     def operation(self, x: Any, name: str) -> str:
-        return "jax"
+        return "jax.entry"
 
     def is_at_hand(self, x: Any) -> bool:
         return not isinstance(x, jax.core.Tracer) and all(device.platform == "cpu" for device in x.devices())

@@ -8,7 +8,7 @@ import attrs
 
 from ..calling.dispatch import call, ready
 from ..calling.fingerprint import Immutable
-from ..calling.keys import READERS
+from ..calling.keys import READERS, words_of
 from ..calling.prepared import OutOfMemory
 from ..component import Role
 from ..interop import framework_of
@@ -70,9 +70,7 @@ class Replay:
 
 
 def _word(x: Any) -> Any:
-    words: list[Any] = []
-    READERS[type(x)](x, words)
-    return words[0]
+    return words_of(x)[0]
 
 
 def _launch(template: Call, values: list[Any], bases: dict[int, int], result: Any) -> Action | None:

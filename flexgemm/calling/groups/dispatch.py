@@ -13,7 +13,7 @@ from ...interop.mirror import Mirror, Uploads
 from ...memo import Bounded
 from ..arguments import Arguments, Found
 from ..borrowing import call_on_loan, has_foreign
-from ..dispatch import call, is_unready, operation_for
+from ..dispatch import call, is_unready, operation_for, shortcuts
 from ..prepared import anchor, noter
 from .group import Group, Reading
 from .overlaps import Overlaps
@@ -85,8 +85,9 @@ def call_group(group: Group, stream: Any) -> list[Any]:
     if not len(group):
         return []
     reading = group.read()
-    if (prepared := _groups.get(_key(group, reading))) is None and (module := operation_for(group.arguments.values)):
-        return list(module.call_group(group, stream))
+    key = _key(group, reading)
+    if (prepared := _groups.get(key)) is None and (results := _taken_over(key, group, reading, stream)) is not None:
+        return results
     if (prepared := prepared or _prepared(group, reading)) is not None:
         return prepared.on(stream, reading.words, group)
     if has_foreign(given := group.arguments):
@@ -96,6 +97,18 @@ def call_group(group: Group, stream: Any) -> list[Any]:
         if home.device is None:
             return _mirrored(group, arguments, home, device_for_host_arrays())
         return _run(group.replaced(arguments.resolved()), home)
+
+
+def _taken_over(key: object, group: Group, reading: Reading, stream: Any) -> list[Any] | None:
+    """The results, if it is an operation of its arrays' framework."""
+    if stream is not None or (shortcut := shortcuts.get(key)) is None:
+        if (module := operation_for(group.arguments.values)) is None:
+            return None
+        is_keyed = reading.shared is not None and not group.has_out and stream is None
+        if not is_keyed or (shortcut := module.group_shortcut(group, reading)) is None or is_unready(key):
+            return list(module.call_group(group, stream))
+        shortcuts[key] = shortcut
+    return list(shortcut(reading.words, group))
 
 
 def bound(group: Group) -> Callable[[Any], list[Any]]:

@@ -31,6 +31,9 @@ def shortcut(*arguments: Any) -> None:
     """A key says nothing of placements."""
 
 
+group_shortcut = shortcut
+
+
 def call_group(group: Group, stream: Any) -> list[Any]:
     return run(list(members(group)), group, stream, _sharded)
 

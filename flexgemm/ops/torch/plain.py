@@ -28,8 +28,12 @@ def call_group(group: Group, stream: Any) -> list[Any]:
     return run(list(members(group)), group, stream, _dispatched)
 
 
+def group_shortcut(*arguments: Any) -> None:
+    """A group's gradients are found anew."""
+
+
 def shortcut(a: Any, b: Any, operands: tuple[Any, ...], fields: dict[str, Any]) -> Callable[..., Any] | None:
-    """For later calls with this one's key, a function of the same arguments. It only records their gradients."""
+    """For later calls with this one's key, a function of their words and arguments. It only records their gradients."""
     bundle, leaves = Bundle.of([_cast(Call(a, b, operands, fields))])
     is_plain = all(not is_opaque(x) if isinstance(x, torch.Tensor) else np.isscalar(x) for x in leaves)
     if not is_plain or not torch.is_grad_enabled() or not any(wanted(leaves)):
@@ -39,7 +43,7 @@ def shortcut(a: Any, b: Any, operands: tuple[Any, ...], fields: dict[str, Any]) 
     is_on_device = all(FRAMEWORK.device(x) is not None for x in leaves if isinstance(x, torch.Tensor))
     passes = Passes(gradients, leaves) if is_on_device else None
 
-    def recorded(a: Any, b: Any, operands: tuple[Any, ...], fields: dict[str, Any]) -> Any:
+    def recorded(words: Any, a: Any, b: Any, operands: tuple[Any, ...], fields: dict[str, Any]) -> Any:
         replayed = None if torch._C._are_functorch_transforms_active() else passes
         if replayed and is_flat and not torch._C._is_any_autocast_enabled():
             return replayed((a, b, *operands))
