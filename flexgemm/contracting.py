@@ -107,10 +107,10 @@ def _count(subscripts: str, arrays: Sequence[Any], epilogue: Any) -> int:
     return count
 
 
-def _one_call(subscripts: str, arrays: Sequence[Any]) -> tuple[Any, Any, dict[str, Any]]:
+def _one_call(subscripts: str, arrays: Sequence[Any]) -> tuple[Any, Any, tuple[()], dict[str, Any]]:
     """The factors and the fields, for one operand or two and nothing else."""
     a, b = arrays if _count(subscripts, arrays, None) == 2 else (arrays[0], _One(_part_type(arrays[0])))
-    return a, b, {"form": _steps(subscripts, ())[0][2]}
+    return a, b, (), {"form": _steps(subscripts, ())[0][2]}
 
 
 def _part_type(x: Any) -> DType:

@@ -61,6 +61,15 @@ def test_a_warm_group_takes_each_array_from_its_own_place():
         assert_close(found, [(a @ c - bias) * scale, (b[::-1] @ d - bias) * e])
 
 
+def test_a_warm_einsum_is_not_spelled_out_again():
+    (a,) = drawn((5, 4))
+    fg.einsum("ij->j", a)
+    with mock.patch("flexgemm.contracting._steps", None):
+        assert_close(fg.einsum("ij->j", -a), -a.sum(0))
+    with jax.enable_x64(True):
+        assert_close(fg.einsum("ij->j", a), a.sum(0))
+
+
 def test_a_warm_call_sees_what_its_function_now_captures():
     (a, b), shift = drawn((5, 4), (4, 6)), [1.0]
     for shift[0] in (1.0, 2.0, 1.0):

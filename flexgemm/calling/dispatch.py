@@ -1,5 +1,6 @@
 """A warm call is a dictionary look-up and a launch. Any other is first checked, planned, and remembered."""
 
+import functools
 import importlib
 import math
 from collections.abc import Callable
@@ -47,8 +48,8 @@ def ready(a: Any, b: Any, operands: tuple[Any, ...], fields: dict[str, Any]) -> 
     return (prepared, words) if isinstance(prepared, DeviceCall) else None
 
 
-def call_named(name: str, arrays: tuple[Any, ...], spelled: Callable[[str, Any], tuple[Any, Any, Any]]) -> Any:
-    """A call whose a, b and fields are `spelled(name, arrays)`, which is skipped if the call is warm.
+def call_named(name: str, arrays: tuple[Any, ...], spelled: Callable[[str, Any], tuple[Any, Any, Any, Any]]) -> Any:
+    """A call whose a, b, operands and fields are `spelled(name, arrays)`, which is skipped if the call is warm.
 
     They must depend only on the name and the arrays' keys, and have just the arrays' words.
     """
@@ -61,8 +62,9 @@ def call_named(name: str, arrays: tuple[Any, ...], spelled: Callable[[str, Any],
             return prepared.run(words, None)
     except (Volatile, OutOfMemory):
         key = None
-    a, b, fields = spelled(name, arrays)
-    return call(a, b, (), fields, None, None, key and (key, words))
+    if shortcut := shortcuts.get(key):
+        return shortcut(words, functools.partial(spelled, name, arrays))
+    return call(*spelled(name, arrays), None, None, key and (key, words))
 
 
 def call(
@@ -89,7 +91,7 @@ def call(
 def _taken_over(key: Any, words: Any, a: Any, b: Any, operands: Any, fields: Any, out: Any, stream: Any) -> Any:
     """The result of a call that is not simply planned and launched; for any other, `NotImplemented`."""
     if stream is None and (shortcut := shortcuts.get(key)):
-        return shortcut(words, a, b, operands, fields)
+        return shortcut(words, lambda: (a, b, operands, fields))
     if key in _on_loan:
         return _borrowing(a, b, operands, fields, out, stream)
     if (side := 0 if is_sparse(a) else 1 if is_sparse(b) else None) is not None:
@@ -104,7 +106,7 @@ def _taken_over(key: Any, words: Any, a: Any, b: Any, operands: Any, fields: Any
     if not is_keyed or (shortcut := module.shortcut(a, b, operands, fields)) is None:
         return module.call(a, b, operands, fields, out, stream)
     shortcuts[key] = shortcut
-    return shortcut(words, a, b, operands, fields)
+    return shortcut(words, lambda: (a, b, operands, fields))
 
 
 def _with_sparse(key: Any, words: Any, pair: Any, side: int, operands: Any, fields: Any, out: Any, stream: Any) -> Any:

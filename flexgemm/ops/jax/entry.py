@@ -33,10 +33,10 @@ def call_group(group: Group, stream: Any) -> list[Any]:
 
 
 def shortcut(a: Any, b: Any, operands: tuple[Any, ...], fields: dict[str, Any]) -> Callable[..., Any] | None:
-    """For later calls with this one's key, a function of their words and the same arguments."""
+    """For later calls with this one's key, a function of their words and what gives their arguments."""
     words = Arguments.of(a, b, operands, fields, None).words()
     warm = _Warm.of([Call(a, b, operands, fields)], words, range(len(words)))
-    return None if warm is None else (lambda words, *call: warm.run(words, lambda: _found([Call(*call)], None))[0])
+    return None if warm is None else (lambda words, given: warm.run(words, lambda: _found([Call(*given())], None))[0])
 
 
 def group_shortcut(group: Group, reading: Reading) -> Callable[..., Any] | None:

@@ -33,7 +33,7 @@ def group_shortcut(*arguments: Any) -> None:
 
 
 def shortcut(a: Any, b: Any, operands: tuple[Any, ...], fields: dict[str, Any]) -> Callable[..., Any] | None:
-    """For later calls with this one's key, a function of their words and arguments. It only records their gradients."""
+    """For later calls with this one's key, a function of their words and what gives their arguments."""
     bundle, leaves = Bundle.of([_cast(Call(a, b, operands, fields))])
     is_plain = all(not is_opaque(x) if isinstance(x, torch.Tensor) else np.isscalar(x) for x in leaves)
     if not is_plain or not torch.is_grad_enabled() or not any(wanted(leaves)):
@@ -43,7 +43,8 @@ def shortcut(a: Any, b: Any, operands: tuple[Any, ...], fields: dict[str, Any]) 
     is_on_device = all(FRAMEWORK.device(x) is not None for x in leaves if isinstance(x, torch.Tensor))
     passes = Passes(gradients, leaves) if is_on_device else None
 
-    def recorded(words: Any, a: Any, b: Any, operands: tuple[Any, ...], fields: dict[str, Any]) -> Any:
+    def recorded(words: Any, arguments: Callable[[], Any]) -> Any:
+        a, b, operands, fields = arguments()
         replayed = None if torch._C._are_functorch_transforms_active() else passes
         if replayed and is_flat and not torch._C._is_any_autocast_enabled():
             return replayed((a, b, *operands))
