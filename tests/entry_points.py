@@ -24,7 +24,7 @@ def lifted(x):
 def full(like, shape, value, dtype=None):
     """An array on the same device. For PyTorch and CuPy nothing is copied, so that no stream is waited for."""
     if isinstance(like, Mirror):
-        return Mirror.of(np.full(shape, value, dtype), like.device, {})
+        return Mirror.of(np.full(shape, value, dtype), like.device)
     library = sys.modules[type(like).__module__.partition(".")[0]]
     where = {"device": like.device} if library.__name__ == "torch" else {}
     return library.full(shape, value, dtype=getattr(library, dtype) if dtype else like.dtype, **where)

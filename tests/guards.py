@@ -11,6 +11,7 @@ import attrs
 import numpy as np
 
 from flexgemm.backends import Device
+from flexgemm.backends.transfers import Transfers
 from flexgemm.calling.dispatch import forget_calls
 from flexgemm.interop.base import ArrayInfo
 from flexgemm.interop.mirror import Mirror
@@ -129,7 +130,8 @@ def guarded(device: Device) -> Iterator[None]:
         if device.in_host_memory:  # a host call's plan depends on it
             forget_calls()
             stack.callback(forget_calls)
-        stack.enter_context(mock.patch.multiple(device, allocate=allocate, upload=upload, in_host_memory=False))
+        ways = {"allocate": allocate, "upload": upload, "transfers": lambda stream: Transfers(device, stream)}
+        stack.enter_context(mock.patch.multiple(device, **ways, in_host_memory=False))
         yield
     for buffer, image in buffers:
         device.download(buffer.pointer, image, 0)

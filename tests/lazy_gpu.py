@@ -10,7 +10,7 @@ import weakref
 import numpy as np
 from cuda.bindings import driver as cu
 
-from flexgemm.backends.cuda import driver, events, gpu, staging
+from flexgemm.backends.cuda import driver, events, gpu, staging, trays
 from flexgemm.backends.emulator import Emulator
 from flexgemm.interop import dlpack, loans
 
@@ -37,8 +37,8 @@ class LazyGpu(gpu.Gpu):
         self.ordinal, self.label, self.target, self.context, self.pool = 0, "cuda:0", self.emulator.target, 0, 0
         self.tails, self.recorded, self.blocks, self.capturing = {}, {}, {}, set()
         self.handles, self.host_waits = itertools.count(100), 0
-        self.staging = staging.Staging()
-        for module in (gpu, events, staging):
+        self.staging, self.trays = staging.Staging(), []  # it pins no memory
+        for module in (gpu, events, staging, trays):
             monkeypatch.setattr(module, "cu", self)
         monkeypatch.setattr(loans, "gpu", lambda ordinal: self)
         monkeypatch.setattr(driver, "ordinal_of", lambda pointer: 0)

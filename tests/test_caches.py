@@ -215,7 +215,7 @@ def test_every_memo_has_a_bound():
 
 
 def test_the_tables_of_calls_stay_within_their_bounds(monkeypatch):
-    tables = [(dispatch, "_calls"), (groups, "_groups"), (workshop, "_programs")]
+    tables = [(dispatch, "_calls"), (groups, "_groups"), (groups, "host_groups"), (workshop, "_programs")]
     for module, table in tables:
         monkeypatch.setattr(module, table, Bounded(2))
     for rows, name in itertools.product(range(6, 10), ["matmul", "grouped", "spgemm"]):
@@ -254,7 +254,7 @@ def blocks_outside_the_caches():
     for memo in memos().values():
         if memo.cache_info().maxsize is not None:
             memo.cache_clear()
-    for table in (dispatch._calls, groups._groups, workshop._programs):
+    for table in (dispatch._calls, dispatch.host_groups, groups._groups, workshop._programs):
         table.clear()
     sys._clear_type_cache()
     gc.collect()

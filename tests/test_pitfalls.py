@@ -608,11 +608,11 @@ def test_a_call_runs_on_its_arrays_device(entry):
     first, second, x = Emulator(), Emulator(), np.ones((4, 4), "f4")
     first.label, second.label = "cuda:0", "cuda:1"
     for device in (first, second):
-        a, out = (Mirror.of(y, device, {}) for y in (x, poisoned((4, 4), "f4")))
+        a, out = (Mirror.of(y, device) for y in (x, poisoned((4, 4), "f4")))
         entry(a, a, out=out)
         assert_same(out, x @ x)
     with pytest.raises(ValueError, match=r"is on cuda:0, but \S+ is on cuda:1"):
-        entry(Mirror.of(x, first, {}), a, out=out)
+        entry(Mirror.of(x, first), a, out=out)
 
 
 def test_a_launch_leaves_the_current_gpu_as_it_was(monkeypatch):

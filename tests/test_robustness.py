@@ -244,6 +244,7 @@ def test_each_allocation_may_fail(name, monkeypatch):
         return allocate(size, stream)
 
     monkeypatch.setattr(device, "allocate", stingy)
+    monkeypatch.setattr(device, "trays", [], raising=False)  # with one, a small call allocates nothing
     for doomed in itertools.count():
         count = itertools.count()
         try:

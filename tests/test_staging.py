@@ -15,7 +15,7 @@ from cuda.bindings import driver as cu
 
 import flexgemm as fg
 from flexgemm.backends import device_for_host_arrays
-from flexgemm.backends.cuda import driver, staging
+from flexgemm.backends.cuda import driver, staging, trays
 from flexgemm.calling import dispatch, prepared
 
 from .lazy_gpu import OK, LazyGpu
@@ -32,6 +32,7 @@ class PinningGpu(LazyGpu):
     def __init__(self, monkeypatch):
         super().__init__(monkeypatch)
         self.pinned, self.pinnable, self.direct, self.lock = [], 1000, 0, threading.RLock()
+        self.trays = trays.unmade()
 
     def is_pinned(self, address):
         return any(0 <= address - x.ctypes.data < x.nbytes for x in self.pinned)
@@ -73,6 +74,7 @@ def device(monkeypatch):
     constants = {"STAGED_FROM": CHUNK, "CHUNK_BYTES": CHUNK, "LEAST_CHUNK_BYTES": CHUNK // 4, "THREADS": THREADS}
     for name, value in constants.items():
         monkeypatch.setattr(staging, name, value)
+    monkeypatch.setattr(trays, "LARGEST_BYTES", CHUNK // 2)
     return PinningGpu(monkeypatch)
 
 
@@ -197,14 +199,17 @@ def test_a_ring_that_could_not_be_settled_is_replaced(device, monkeypatch):
 ENDINGS = """
 import atexit, os, sys, pytest
 from tests.test_staging import *
+from tests.test_trays import echo
 size = 2 * staging.STAGED_FROM + 1
 device = device_for_host_arrays() if sys.argv[1] == "gpu" else PinningGpu(pytest.MonkeyPatch())
 atexit.register(lambda: print(round_trip(device, size) or "at exit"))
 round_trip(device, size)
+echo(device, [9])
 if not (child := os.fork()):
     atexit._clear()
     if sys.argv[1] == "gpu":
         pytest.raises(driver.CudaError, round_trip, device, size)
+        pytest.raises(driver.CudaError, echo, device, [9])
     sys.exit()
 assert os.waitpid(child, 0)[1] == 0
 round_trip(device, size)

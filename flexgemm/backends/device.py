@@ -7,6 +7,7 @@ import numpy as np
 
 from ..lang import Launch
 from .targets import Target
+from .transfers import Transfers
 
 Program = Callable[[Sequence[Any], int], None]  # runs a list of launches, given the call's words and a stream
 SLATE_BYTES = 128
@@ -44,6 +45,9 @@ class Device(Protocol):
 
     def download(self, pointer: int, memory: np.ndarray, stream: int) -> None:
         """Fill a contiguous host array from the device, once the stream's work is done."""
+
+    def transfers(self, stream: int) -> Transfers:
+        """For all the host arrays of one call."""
 
     def copy(self, target: int, source: int, size: int, stream: int) -> None: ...
 

@@ -138,7 +138,7 @@ class Arguments:
 
     def uploaded(self, device: Device) -> "Arguments":
         """With mirrors of its host arrays."""
-        return self.map_arrays(lambda found: Mirror.of(found.framework.to_numpy(found.array), device, {}))
+        return self.map_arrays(lambda found: Mirror.of(found.framework.to_numpy(found.array), device))
 
     def outlined(self, device: Device) -> "Arguments":
         """Host arrays as they would be on `device`."""

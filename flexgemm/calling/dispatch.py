@@ -23,7 +23,8 @@ MAX_CALLS = 4096
 _calls = Bounded[DeviceCall | HostCall](MAX_CALLS)
 shortcuts = Bounded[Callable[..., Any]](MAX_CALLS)  # what `ops` has prepared
 _on_loan = Bounded[bool](MAX_CALLS)  # calls that are known to borrow their arrays
-_screened = Bounded[Any](MAX_CALLS)
+_screened = Bounded[Any](MAX_CALLS)  # by a call's key and its sparse matrix's
+host_groups = Bounded[Any](64)  # `groups/` fills it
 
 
 def _key(a: Any, b: Any, operands: tuple[Any, ...], fields: dict[str, Any], out: Any, words: list[Any]) -> Any:
@@ -155,6 +156,7 @@ def forget_calls() -> None:
     _calls.clear()
     shortcuts.clear()
     _screened.clear()
+    host_groups.clear()
 
 
 def _cold_call(given: Arguments, stream: Any, key: Any, available: float) -> Any:

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from ..backends import Device, Program, device_for_host_arrays
-from ..component import Role, map_arguments
 from ..interop.mirror import FRAMEWORK as MIRRORS
-from ..interop.mirror import Mirror, Uploads
+from ..interop.mirror import Mirror
 from ..lang.dtypes import u8
 from ..memo import memoised
 from ..planning.aliasing import Hazard, check_out, hazards
 from ..planning.lowering import Lowered
 from .arguments import Arguments, Found
+from .crossing import Crossing
 
 
 class OutOfMemory(Exception):
@@ -45,7 +45,8 @@ class DeviceCall:
         self.out_of_memory = framework.out_of_memory if 0 < workspace_bytes <= available else ()
         self.pointer = framework.pointer
         self.current_stream, self.on_stream = framework.stream_getter(like), framework.stream_setter(like)
-        self.allocate_results = [framework.allocator(like, tuple(map(int, x.shape)), x.dtype) for x in new]
+        self.new = [(tuple(map(int, x.shape)), x.dtype) for x in new]
+        self.allocate_results = [framework.allocator(like, shape, dtype) for shape, dtype in self.new]
         self.allocate_workspace = framework.allocator(like, (workspace_bytes,), u8) if workspace_bytes else None
         self.allocate_copy = {
             hazard.other: framework.allocator(like, (hazard.span[1] - hazard.span[0] + 16,), u8)
@@ -95,21 +96,19 @@ class HostCall:
         self.device = device_for_host_arrays()
         self.inner = DeviceCall(arguments.outlined(self.device), anchor(self.device), available)
         self.on_stream, self.from_numpy = self.inner.on_stream, home.framework.from_numpy
-        self.written, self.note_written = self.inner.written, noter(arguments, self.inner.written)
-        # A plain `out` is wholly overwritten, and need not be sent. A layout may leave some of its elements alone.
-        self.sent = {at: at not in self.written or "." in found.name for at, found in arguments.arrays().items()}
+        self.note_written = noter(arguments, self.inner.written)
+        self.crossing = Crossing(arguments, self.device, self.inner.written, self.inner.new)
 
     def run(self, words: list[Any], out: Any) -> Any:
-        uploads: Uploads = {}
-        mirrors = {at: Mirror.of(words[at], self.device, uploads, copy=sent) for at, sent in self.sent.items()}
-        on_device = [mirrors[at].pointer if at in mirrors else word for at, word in enumerate(words)]
-        result = self.inner.run(on_device, None if out is None else ())
-        if out is None:
-            return map_arguments(lambda x, role, name: self.from_numpy(x.to_numpy()), result, Role.ARRAY, "")
-        for at in self.written:
-            mirrors[at].copy_to(words[at])
-        self.note_written(out)
-        return out
+        results = self.crossing.run(words, self._launch)
+        if out is not None:
+            self.note_written(out)
+            return out
+        assembled = self.inner.assembled
+        return self.from_numpy(results[0]) if assembled is None else assembled(list(map(self.from_numpy, results)))
+
+    def _launch(self, words: list[Any]) -> None:
+        self.inner.run(words, ())  # the words have the results' addresses, so it makes none
 
 
 def anchor(device: Device) -> Found:

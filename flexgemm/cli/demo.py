@@ -20,7 +20,7 @@ def demo() -> None:
         n, calls = (256, 1) if device.in_host_memory else (4096, 100)
         typer.echo(f"Running on {device.target.name} ({device.target.arch}): a float16 product, {n} x {n} x {n}.")
         a, b = np.random.default_rng(0).standard_normal((2, n, n), np.float32).astype(np.float16)
-        left, right = (Mirror.of(x, device, {}) for x in (a, b))
+        left, right = (Mirror.of(x, device) for x in (a, b))
         result, exact = fg.matmul(left, right), a.astype(np.float32) @ b.astype(np.float32)
         error = np.abs(result.to_numpy() - exact).max() / np.abs(exact).max()
         if not error <= np.finfo(np.float16).eps:

@@ -40,7 +40,7 @@ class Foreign(Framework):
     def beside(self, like: Any, x: np.ndarray) -> Any:
         if (device := self.device(like)) is None:
             return x
-        mirror, stream = Mirror.of(np.array(x, order="C"), device, {}), current_stream()
+        mirror, stream = Mirror.of(np.array(x, order="C"), device), current_stream()
         return DeviceArray(mirror, Event(device, stream), stream)
 
     def stream_setter(self, like: Any) -> Callable[[int], AbstractContextManager[Any]]:

@@ -21,8 +21,23 @@ from .base import ArrayInfo, Framework
 _stream: ContextVar[int] = ContextVar("stream", default=0)
 current_stream = _stream.get
 
-# By the host memory's address and length, and whether the buffer is read-only, as the host's own memory can be.
-Uploads = dict[tuple[int, int, bool], tuple[Buffer, np.ndarray]]
+
+@attrs.frozen
+class Passage:
+    """How a host array lies on a device. That goes by its type, shape, strides and address modulo 16."""
+
+    info: ArrayInfo
+    offset: int  # of the first element, from the lowest byte
+    is_copied: bool
+
+    @classmethod
+    def of(cls, x: np.ndarray, device: Device) -> "Passage":
+        return _staged(x, device)[0]
+
+    def staged(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The array, or the copy that is sent in its place; and the bytes of that."""
+        x = _packed(x, self.info.dtype) if self.is_copied else x
+        return x, _memory(x)
 
 
 @attrs.define(eq=False)
@@ -39,21 +54,20 @@ class Mirror:
         return cls(device, ArrayInfo(dtype, shape, row_major(shape)), buffer)
 
     @classmethod
-    def of(cls, x: np.ndarray, device: Device, uploads: Uploads, *, copy: bool = True) -> "Mirror":
-        """Views of the same memory, such as `x` and `x.T`, share one of the `uploads`."""
-        info, memory, offset = _staged(x, device)
-        key = memory.ctypes.data, len(memory), device.in_host_memory and not memory.flags.writeable
-        if key not in uploads:
-            needed = copy or device.in_host_memory
-            buffer = device.upload(memory, _stream.get()) if needed else device.allocate(len(memory), _stream.get())
-            uploads[key] = buffer, memory
-        return cls(device, info, uploads[key][0], offset)
+    def of(cls, x: np.ndarray, device: Device) -> "Mirror":
+        passage, memory = _staged(x, device)
+        return cls(device, passage.info, device.upload(memory, _stream.get()), passage.offset)
 
     @classmethod
     def outline(cls, x: np.ndarray, device: Device) -> "Mirror":
         """A mirror with the strides and alignment that `of` would give it, but no memory: enough to plan with."""
-        info, memory, offset = _staged(x, device)
-        return cls(device, info, SimpleNamespace(pointer=memory.ctypes.data if device.in_host_memory else 0), offset)
+        passage, memory = _staged(x, device)
+        return cls.at((memory.ctypes.data if device.in_host_memory else 0) + passage.offset, passage.info, device)
+
+    @classmethod
+    def at(cls, pointer: int, info: ArrayInfo, device: Device) -> "Mirror":
+        """Of memory that it does not keep alive."""
+        return cls(device, info, SimpleNamespace(pointer=pointer))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -73,13 +87,6 @@ class Mirror:
         self.device.download(self.pointer + low, memory := np.empty(high - low, np.uint8), _stream.get())
         return np.ndarray(shape, dtype, memory, -low, [stride * dtype.itemsize for stride in strides])
 
-    def copy_to(self, x: np.ndarray) -> None:
-        """Wait for the stream, and fill the host array that this mirrors."""
-        if _is_sent_as_it_is(x, self.device):
-            self.device.download(self.buffer.pointer, _memory(x), _stream.get())
-        else:
-            x[...] = self.to_numpy()
-
 
 def _is_sent_as_it_is(x: np.ndarray, device: Device) -> bool:
     """An array keeps its strides, so that a transpose or a broadcast costs nothing, unless gaps would be sent too."""
@@ -87,11 +94,16 @@ def _is_sent_as_it_is(x: np.ndarray, device: Device) -> bool:
     return usable and (device.in_host_memory or x.flags.forc or len(_memory(x)) <= x.nbytes)
 
 
-def _staged(x: np.ndarray, device: Device) -> tuple[ArrayInfo, np.ndarray, int]:
-    dtype = dtypes.supported(x.dtype, "an array")
-    x = x if _is_sent_as_it_is(x, device) else np.array(x, dtype, order="K")
+def _packed(x: np.ndarray, dtype: DType) -> np.ndarray:
+    return np.array(x, dtype, order="K")
+
+
+def _staged(x: np.ndarray, device: Device) -> tuple[Passage, np.ndarray]:
+    dtype, is_copied = dtypes.supported(x.dtype, "an array"), not _is_sent_as_it_is(x, device)
+    x = _packed(x, dtype) if is_copied else x
     strides = tuple(stride // x.itemsize for stride in x.strides)
-    return ArrayInfo(dtype, x.shape, strides), _memory(x), 0 if x.flags.forc else -span(x.shape, strides, x.itemsize)[0]
+    offset = 0 if x.flags.forc else -span(x.shape, strides, x.itemsize)[0]
+    return Passage(ArrayInfo(dtype, x.shape, strides), offset, is_copied), _memory(x)
 
 
 def _memory(x: np.ndarray) -> np.ndarray:

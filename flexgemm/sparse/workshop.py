@@ -49,7 +49,7 @@ class Workshop(Queue):
             if (device := framework.device(x)) is not None:
                 known = _checked[key[1:]] = framework.info(x).dtype, device
             elif self.is_mirrored:
-                mirror = Mirror.of(np.ascontiguousarray(framework.to_numpy(x)), self.device, {})
+                mirror = Mirror.of(np.ascontiguousarray(framework.to_numpy(x)), self.device)
                 return Vector(mirror.pointer, mirror.info.dtype, len(x), mirror)
             else:
                 raise ValueError(f"{name} is on the host, but the other arrays are on {self.device.label}")

@@ -13,7 +13,7 @@ from cuda.bindings import driver as cu
 from ...lang import Launch, Slot, ir
 from ..device import Program
 from ..targets import Target
-from . import driver, printer
+from . import driver, printer, trays
 from .compiler import cubin
 from .driver import CudaError, check
 from .launcher import Launcher, OpenLauncher
@@ -56,7 +56,7 @@ class Gpu:
         self.target = Target.queried(name, arch, *limits, int(check(cu.cuDeviceTotalMem(handle))))
         self.context = check(cu.cuDevicePrimaryCtxRetain(handle))
         self._functions: dict[str, Any] = {}
-        self.staging = Staging()
+        self.staging, self.trays = Staging(), trays.unmade()
         if self.target.has_wgmma:
             counts = map(self._clusters, range(3, len(self.target.clusters) + 1))
             self.target = attrs.evolve(self.target, clusters=(*self.target.clusters[:2], *counts))
@@ -151,6 +151,9 @@ class Gpu:
             if not self.staging.download(pointer, memory, stream):
                 check(cu.cuMemcpyDtoHAsync(memory.ctypes.data, pointer, memory.nbytes, stream))
                 check(cu.cuStreamSynchronize(stream))
+
+    def transfers(self, stream: int) -> trays.TrayTransfers:
+        return trays.TrayTransfers(self, stream)
 
     def copy(self, target: int, source: int, size: int, stream: int) -> None:
         with self:

@@ -22,8 +22,16 @@ RINGS = 2  # transfers that can be staged at once on a GPU
 TOUCH_STRIDE = 1024  # under a page, since NumPy keeps the GIL for a loop of few elements
 
 
-class _Unavailable(Exception):
-    """No thread can be started, or no memory pinned."""
+class Unavailable(Exception):
+    """No thread can be started, or no memory set aside."""
+
+
+def pinned(size: int) -> tuple[int, np.ndarray]:
+    """The address and the bytes of new pinned memory."""
+    status, address = cu.cuMemHostAlloc(size, 0)
+    if status:
+        raise Unavailable
+    return int(address), np.asarray((ctypes.c_uint8 * size).from_address(int(address)))
 
 
 class _Chunk(NamedTuple):
@@ -36,11 +44,7 @@ class _Buffer:
     """Pinned memory, which is never freed. One thread or one DMA uses it at a time, and `wait` waits for that."""
 
     def __init__(self, size: int) -> None:
-        status, address = cu.cuMemHostAlloc(size, 0)
-        if status:
-            raise _Unavailable
-        self.address = int(address)
-        self.bytes = np.asarray((ctypes.c_uint8 * size).from_address(self.address))
+        self.address, self.bytes = pinned(size)
         self.event = check(cu.cuEventCreate(int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)))
         self.pending: Callable[[], object] | None = None
 
@@ -128,7 +132,7 @@ class _Ring:
         try:
             self.copiers = self.copiers or Copiers(self.threads)
         except RuntimeError:
-            raise _Unavailable from None
+            raise Unavailable from None
         buffer.pending = self.copiers.start(target, source)
 
 
@@ -163,7 +167,7 @@ class Staging:
         except BaseException as error:
             ring.settle(stream)
             is_usable = True
-            if isinstance(error, _Unavailable):
+            if isinstance(error, Unavailable):
                 return False
             raise
         finally:  # after a second interrupt, its buffers may still be in use

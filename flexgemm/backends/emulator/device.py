@@ -13,6 +13,7 @@ from ...lang import Launch, Slot, TensorMap
 from ...lang.arguments import Table
 from ..device import Program
 from ..targets import TARGETS, Target
+from ..transfers import Transfers
 from .errors import KernelError
 from .interpreter import Cluster
 from .memory import GlobalMemory, HostBuffer, HostMailbox
@@ -72,6 +73,9 @@ class Emulator:
     def download(self, pointer: int, memory: np.ndarray, stream: int) -> None:
         if memory.nbytes and pointer != memory.ctypes.data:
             memory.reshape(-1).view(np.uint8)[:] = self.memory.span(pointer, pointer + memory.nbytes)
+
+    def transfers(self, stream: int) -> Transfers:
+        return Transfers(self, stream)
 
     def copy(self, target: int, source: int, size: int, stream: int) -> None:
         self.memory.span(target, target + size)[:] = self.memory.span(source, source + size)

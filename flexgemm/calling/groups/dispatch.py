@@ -2,91 +2,29 @@
 
 import contextlib
 import functools
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-from ...backends import Device, device_for_host_arrays
-from ...component import Role, map_arguments
+from ...backends import device_for_host_arrays
 from ...interop.base import stream_handle
-from ...interop.mirror import Mirror, Uploads
 from ...memo import Bounded
-from ..arguments import Arguments, Found
+from ..arguments import Found
 from ..borrowing import call_on_loan, has_foreign
-from ..dispatch import call, is_unready, operation_for, shortcuts
-from ..prepared import anchor, noter
+from ..dispatch import host_groups, is_unready, operation_for, shortcuts
+from ..prepared import anchor
 from .group import Group, Reading
-from .overlaps import Overlaps
-from .sorting import Sorting, alike, blaming
+from .prepared import GroupCall, HostGroupCall, Prepared
+from .sorting import Sorting, alike
 
-_groups: Bounded["GroupCall"] = Bounded(64)
-
-
-class GroupCall:
-    def __init__(self, sorting: Sorting, home: Found) -> None:
-        framework, like, device, group = home.framework, home.array, home.device, sorting.group
-        assert device is not None
-        device.check_size(sorting.operations)
-        self.launch, self.alone = device.load([x.launch for x in sorting.launches]), sorting.alone
-        self.pointer, self.note_written = framework.pointer, framework.written
-        self.current_stream, self.on_stream = framework.stream_getter(like), framework.stream_setter(like)
-        self.overlaps = Overlaps(sorting.kinds, sorting.slots) if group.has_out else None
-        self.written = sorted(
-            word
-            for kind, slots in zip(sorting.kinds, sorting.slots, strict=True)
-            for x in (kind.posed.written if group.has_out else ())
-            for word in slots[:, x.pointer.index].tolist()
-        )
-        self.apart: Sequence[Any] = ()  # words with which nothing was found to overlap
-        wanted: list[tuple[int, int, Any, Any]] = []  # the product, the place among its results, the shape and the type
-        self.assembled: dict[int, tuple[int, Callable[..., Any]]] = {}  # for those that are not just one array
-        for kind in (kind for kind in sorting.kinds if kind.bodies and not group.has_out):
-            posed, members = kind.posed, kind.members.tolist()
-            for at, (shapes, x) in enumerate(zip(kind.result_shapes, posed.written, strict=True)):
-                wanted += zip(members, itertools.repeat(at), shapes, itertools.repeat(x.dtype))
-            if posed.several or len(posed.written) > 1:
-                self.assembled |= dict.fromkeys(members, (len(posed.written), posed.assembled))
-        wanted.sort()
-        self.allocate = framework.list_allocator(like, [x[2] for x in wanted], [x[3] for x in wanted])
-
-    def on(self, stream: Any, words: list[Any], group: Group) -> list[Any]:
-        if stream is None:
-            return self.run(words, group)
-        with self.on_stream(stream_handle(stream)):
-            return self.run(words, group)
-
-    def run(self, words: list[Any], group: Group) -> list[Any]:
-        alone: Sequence[int] = self.alone
-        if self.overlaps is None:
-            results = self.allocate()
-            self.launch([*words, *map(self.pointer, results)], self.current_stream())
-            results = self._arranged(results, len(group)) if alone or self.assembled else results
-        elif words is not self.apart and words != self.apart and self.overlaps.within_products(words):
-            results, alone = list(group.columns[-1]), range(len(group))  # a call of its own copies what it must
-        else:
-            self.apart, results = words, list(group.columns[-1])
-            self.note_written([x for at, x in enumerate(results) if at not in alone] if alone else results)
-            self.launch(words, self.current_stream())
-        for at in alone:
-            with blaming(at):
-                results[at] = call(*group.product(at), None)
-        return results
-
-    def _arranged(self, arrays: list[Any], count: int) -> list[Any]:
-        """An item for each product, with room for those that are alone."""
-        rest, results = iter(arrays), []
-        for at in range(count):
-            size, assembled = self.assembled.get(at, (1, lambda x: x[0]))
-            results.append(None if at in self.alone else assembled([next(rest) for _ in range(size)]))
-        return results
+_groups: Bounded[GroupCall] = Bounded(64)
 
 
 def call_group(group: Group, stream: Any) -> list[Any]:
     if not len(group):
         return []
-    reading = group.read()
-    key = _key(group, reading)
-    if (prepared := _groups.get(key)) is None and (results := _taken_over(key, group, reading, stream)) is not None:
+    key = _key(group, reading := group.read())
+    prepared: Prepared | None = _groups.get(key) or host_groups.get(key)
+    if prepared is None and (results := _taken_over(key, group, reading, stream)) is not None:
         return results
     if (prepared := prepared or _prepared(group, reading)) is not None:
         return prepared.on(stream, reading.words, group)
@@ -94,9 +32,7 @@ def call_group(group: Group, stream: Any) -> list[Any]:
         return list(call_on_loan(given, stream, lambda views: tuple(call_group(group.replaced(views), stream))))
     arguments = given.checked()
     with (home := arguments.home()).on_stream(None if stream is None else stream_handle(stream)):
-        if home.device is None:
-            return _mirrored(group, arguments, home, device_for_host_arrays())
-        return _run(group.replaced(arguments.resolved()), home)
+        return (_run_on_host if home.device is None else _run)(group.replaced(arguments.resolved()), home)
 
 
 def _taken_over(key: object, group: Group, reading: Reading, stream: Any) -> list[Any] | None:
@@ -152,22 +88,14 @@ def _run(group: Group, home: Found) -> list[Any]:
     return prepared.run(reading.words, group)
 
 
-def _mirrored(group: Group, arguments: Arguments, home: Found, device: Device) -> list[Any]:
-    uploads: Uploads = {}
-    mirrors = arguments.map_arrays(lambda found: Mirror.of(found.framework.to_numpy(found.array), device, uploads))
-    mirrored = group.replaced(mirrors)
-    prepared = _prepared(mirrored, reading := mirrored.read(), anchor(device))
-    assert prepared is not None
-    note_written = noter(arguments, prepared.written)  # the outs' words come last, in both orders
-    results = prepared.run(reading.words, mirrored)
-    if not group.has_out:
-
-        def fetched(x: Any, role: Role, name: str) -> Any:
-            return home.framework.from_numpy(x.to_numpy()) if isinstance(x, Mirror) else x
-
-        return list(map_arguments(fetched, tuple(results), Role.ARRAY, ""))
-    copies, arrays = mirrors.arrays(), arguments.arrays()
-    for slot in prepared.written:
-        copies[slot].array.copy_to(arrays[slot].framework.to_numpy(arrays[slot].array))
-    note_written(arguments.values["out"])
-    return list(group.columns[-1])
+def _run_on_host(group: Group, home: Found) -> list[Any]:
+    reading = group.read()
+    if (prepared := host_groups.get(key := _key(group, reading))) is None:
+        outlines = group.replaced(group.arguments.outlined(device := device_for_host_arrays()))
+        inner = _prepared(outlines, outlines.read(), anchor(device))
+        assert inner is not None
+        prepared = HostGroupCall(group, home, device, inner)
+        if reading.shared is not None and not is_unready(key):
+            host_groups[key] = prepared
+    results: list[Any] = prepared.run(reading.words, group)
+    return results

@@ -64,6 +64,12 @@ class Group:
             {"lefts": lefts, "rights": rights} | {name: x for name, x in values.items() if name not in ("a", "b")}
         )
 
+    @property
+    def in_order(self) -> Arguments:
+        """`arguments`, in the order of a reading's words."""
+        values = self.arguments.values
+        return Arguments({name: values[name] for name in self.fields} | values)
+
     def replaced(self, arguments: Arguments) -> "Group":
         fields = dict(arguments.values)
         lefts, rights, operands, out = map(fields.pop, ("lefts", "rights", "operands", "out"))
