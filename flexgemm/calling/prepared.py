@@ -96,7 +96,7 @@ class HostCall:
         self.device = device_for_host_arrays()
         self.inner = DeviceCall(arguments.outlined(self.device), anchor(self.device), available)
         self.on_stream, self.from_numpy = self.inner.on_stream, home.framework.from_numpy
-        self.note_written = noter(arguments, self.inner.written)
+        self.note_written, self.assembled = noter(arguments, self.inner.written), self.inner.assembled
         self.crossing = Crossing(arguments, self.device, self.inner.written, self.inner.new)
 
     def run(self, words: list[Any], out: Any) -> Any:
@@ -104,7 +104,7 @@ class HostCall:
         if out is not None:
             self.note_written(out)
             return out
-        assembled = self.inner.assembled
+        assembled = self.assembled
         return self.from_numpy(results[0]) if assembled is None else assembled(list(map(self.from_numpy, results)))
 
     def _launch(self, words: list[Any]) -> None:
