@@ -73,7 +73,7 @@ class SparsePlan:
             sources = call.sources(work)
             for source in {*sources} - {None}:  # the caller may change its own
                 source.indices = source.indices if source.format == "tiled" else tuple(map(work.copy, source.indices))
-            call.begin(work, sources, deterministic)
+            call.begin(work, sources, deterministic, is_kept=True)
             call.product.keep_pattern(work)
         self._sources, self._home, call.given = sources[:2], (work.framework, work.device), []
         self.method = "tiles" if isinstance(call.product, TileProduct) else "rows"
@@ -158,7 +158,7 @@ class _Call:
             self.origin.check_type(dtype)
         return arithmetic, dtype
 
-    def begin(self, work: Workshop, sources: list[Any], deterministic: bool) -> None:
+    def begin(self, work: Workshop, sources: list[Any], deterministic: bool, *, is_kept: bool = False) -> None:
         a, b, mask = sources
         self.arithmetic, self.index = (
             self.typed(a.values.dtype, b.values.dtype),
@@ -175,6 +175,7 @@ class _Call:
             None if self.is_tiled else self.index,
             deterministic=deterministic,
             tensor_cores=tensor_cores(self.arithmetic[0], work.device.target) is not None,
+            is_kept=is_kept,
         )
         if self.is_tiled and isinstance(self.product, RowProduct) and self.product.entries > MAX_EXTENT:
             raise ValueError(

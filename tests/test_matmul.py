@@ -172,8 +172,8 @@ def test_a_batch_of_small_matrices_has_tiles_of_their_size(dtype, sizes, tile, r
         ("f2", 123, "mma", (64, 128, 32)),
         ("f4", 67, "scalar", (80, 80, 32)),
         ("f4", 87, "scalar", (96, 96, 32)),
-        ("f4", 101, "mma", (112, 112, 16)),
-        ("f4", 123, "mma", (128, 128, 16)),
+        ("f4", 101, "mma", (64, 112, 16)),
+        ("f4", 123, "mma", (64, 128, 16)),
         ("f8", 67, "dmma", (80, 80, 16)),
     ],
 )
@@ -183,6 +183,18 @@ def test_a_batch_of_unaligned_cubes_has_fitted_tiles(dtype, n, core, tile, rng):
     assert (schedule.core, schedule.tile, schedule.pack) == (core, tile, False)
     assert fg.Gemm().plan(aligned, aligned, arch="sm_90a").schedule.loop == "specialised"
     checked_product(small(rng, (2, n, n), dtype), small(rng, (2, n, n), dtype), dtype=dtype, schedule=schedule)
+
+
+def test_a_tile_loses_columns_that_would_be_empty(rng):
+    schedule = fg.Gemm().plan(np.empty((520, 2440), "f2"), np.empty((4992, 2440), "f2").T, arch="H100").schedule
+    assert schedule.swap and schedule.tile[1] == 176
+    checked_product(small(rng, (200, 72), "f2"), small(rng, (136, 72), "f2").T, dtype="f2", schedule=schedule)
+
+
+def test_a_small_complex_product_is_split_as_it_is_gathered(rng):
+    plan = fg.Gemm().plan(*np.empty((2, 256, 256), "c8"), arch="H100")
+    assert (plan.schedule.core, plan.schedule.pack, plan.schedule.split) == ("mma", False, 4)
+    checked_product(small(rng, (40, 250), "c8"), small(rng, (250, 33), "c8"), dtype="c8", schedule=plan.schedule)
 
 
 @pytest.mark.parametrize("dtype", ["f2", "f8", "i1", "c8", "?"])

@@ -232,6 +232,7 @@ def test_the_analysis_chooses_tiles_only_where_they_are_full(rng, monkeypatch):
     blocks, runs = drawn(rng, (16, 32), 0.9), sp.kron(sp.eye_array(16), np.ones((1, 16))).tocsr()
     assert fg.SparsePlan(blocks, blocks.T).method == "rows"
     monkeypatch.setattr(choosing, "TILED_FROM", 1)
+    monkeypatch.setattr(choosing, "KEPT_FROM", 1)
     wanted = (
         "tiles"
         if device_for_host_arrays().target.rates.dmma > 10 / 132 * device_for_host_arrays().target.sms
@@ -402,6 +403,6 @@ def test_more_tiles_than_were_guessed_in_rows_of_any_width(rng, width):
 
 
 def test_a_thread_merges_more_rows_where_most_rows_have_them(rng):
-    a, b = with_rows(rng, [16, 9, 12, 0, 17], 40), with_rows(rng, rng.integers(0, 17, 40), 300)
+    a, b = with_rows(rng, [12, 9, 12, 0, 13], 40), with_rows(rng, rng.integers(0, 13, 40), 300)
     assert fg.SparsePlan(a, b)._call.product.lengths == (1, 0, 0, 0)
     checked(a, b)

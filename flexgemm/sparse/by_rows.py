@@ -18,7 +18,7 @@ from .ledger import AXES, Ledger, index_type
 from .workshop import Workshop
 
 SIZES = Size(32, 256, 256), Size(128, 1280, 1280), Size(512, 4352, 6144), Size(1024, 8192, 16384)
-NARROW, WIDE = Light(8, 128), Light(16, 256)  # the second, if the mean row has too many entries for just the first
+NARROW, WIDE = Light(8, 128), Light(12, 144)  # the second, if the mean row has too many entries for just the first
 ORDER = 3, 2, 1, None, 0  # of the sizes, with light rows as None: those that take longest start first
 Kernels = tuple[Callable[..., None], Callable[..., None]]
 LANE_ENTRIES = 6  # of a row, that each of its lanes should analyse
@@ -60,7 +60,7 @@ class Analysis:
         if mask and names[2]:
             ledger.survey(work, mask, names[2])
         shift = min(5, (a.entries // (LANE_ENTRIES * a.rows or 1)).bit_length())
-        self.light = WIDE if NARROW.ways - 1 < a.entries / (a.rows or 1) <= WIDE.ways else NARROW
+        self.light = WIDE if NARROW.ways < a.entries / (a.rows or 1) <= WIDE.ways else NARROW
         self.patterns = a.holding(None), b.holding(None)
         found = self.outlines, Lists(self.listed, pitch, ledger.lengths), ledger.tallies[0].total
         arguments = *self.patterns, self.words, shift, ledger.page, *found, self.light, self.sizes

@@ -1,5 +1,6 @@
 """A sparse operand, on its way from how it was stored to the form that a product needs."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,8 +16,9 @@ from ..planning.forms import MAX_EXTENT
 from .binding import Vector
 from .by_rows import Analysis, RowProduct
 from .by_tiles import Cutting, Placing
-from .kernels.coordinates import count_entries, count_up, deal_entries, expand
+from .kernels.coordinates import count_entries, count_up, deal_entries, expand, take
 from .kernels.matrices import Csr, Tiles
+from .kernels.survey import ROUNDS
 from .kernels.team import BLOCK
 from .ledger import AXES, Ledger
 from .workshop import Workshop
@@ -152,12 +154,13 @@ class Operand:
         self.matrix, self.is_checked = made(work, values) if values else product.result(work), True
         self.steps.append(lambda work, values: made(work, values).values)
 
-    def cut(self, work: Workshop, cutting: Cutting | None = None) -> Tiles:
-        """As tiles, once it is canonical."""
-        if isinstance(self.matrix, Csr):
-            counted = cutting or Cutting(work, self.matrix)
-            self.matrix = counted.tiles(work, self.matrix.values)
-            self.steps.append(lambda work, values: counted.tiles(work, values).values)
+    def cut(self, work: Workshop, cutting: Cutting | None = None, *, is_kept: bool = False) -> Tiles:
+        """As tiles, once it is canonical. If it `is_kept` for other values, so is the order that those go in."""
+        if isinstance(x := self.matrix, Csr):
+            counted = cutting or Cutting(work, x)
+            self.matrix = counted.tiles(work, self._numbers(work, x.entries) if is_kept else x.values)
+            if is_kept:
+                self.steps.append(functools.partial(_reordered, self.matrix.values, self._used(work, x)))
         tiles: Tiles = self.matrix
         return tiles
 
@@ -168,6 +171,11 @@ class Operand:
             self.steps.append(lambda work, values: placing.untiled(work, x.holding(values)).values)
         rows: Csr = self.matrix
         return rows
+
+
+def _reordered(order: Vector, count: int, work: Workshop, values: Vector) -> Vector:
+    work.run(take, ceil_div(count, ROUNDS * BLOCK), values, order, count, taken := work.empty(count, values.dtype))
+    return taken
 
 
 def make_canonical(work: Workshop, operands: list[Operand]) -> None:

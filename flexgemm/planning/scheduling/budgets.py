@@ -15,7 +15,7 @@ from ...lang.dtypes import f32
 from ...lang.fragment import STRIP
 from ...lang.isa.threads import WARP
 from ...memo import memoised
-from ...operators import Product
+from ...operators import Product, Promoted
 from ..problem import Problem
 from ..routing import has_whole_rows, inlined, output, stage_layouts
 
@@ -68,6 +68,8 @@ def comfortable_registers(problem: Problem, space: Any) -> Any:
     )
     if space.kind[0] != CORES.index("scalar"):  # but for wgmma, fragments are loaded beside the scratch
         loading = np.where(several, 140, usual + 48 * space.inline)
+        if operator == Promoted():  # a real product's fragments, with no second accumulator
+            loading = np.where(space.specialised & (space.kind == CORES.index("dmma")), usual + 32, loading)
         return np.where(space.kind == CORES.index("wgmma"), usual - scratch_registers(problem, space), loading)
     is_lean = type(operator) is Product and weight < 8 and not problem.reductions
     is_lean &= {*problem.a.dtypes, *problem.b.dtypes} == {f32}

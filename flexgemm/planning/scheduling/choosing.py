@@ -15,7 +15,7 @@ from ..problem import Problem
 from .budgets import most_stages
 from .cost import Model
 from .derivations import refusal
-from .fitting import fitted
+from .fitting import fitted, snug
 from .repertoire import MARGIN, is_layer, stocked
 from .space import MAX_STAGES, Traits, space_of
 
@@ -57,7 +57,7 @@ def _ranking(model: Model) -> Iterator[tuple[int, int, int, float]]:
         return place, split, stream, float(times[at])
 
     first = int(times.argmin())
-    if is_layer(problem, model.space) and (stock := stocked(model.space)).size:
+    if not wanted.given and is_layer(problem, model.space.traits) and (stock := stocked(model.space)).size:
         first = int(stock[times[stock].argmin()]) if times[stock].min() < MARGIN * times[first] else first
     yield entry(first)  # as a rule, no other is asked for
     yield from (entry(at) for at in times.argsort(kind="stable").tolist() if at != first)
@@ -85,7 +85,10 @@ def choose(problem: Problem, target: Target, wanted: Schedule, tuned: Schedule |
     for known in (tuned, None if wanted.given else fitted(problem, target)):
         if known is not None and refusal(known, problem, target) is None:
             return known
-    return next(ranked(problem, target, wanted))[0]
+    best = next(ranked(problem, target, wanted))[0]
+    if wanted.given or (narrower := snug(problem, best)) is None or is_layer(problem, Traits.of(problem, target)):
+        return best
+    return best if refusal(narrower, problem, target) else narrower
 
 
 def predicted(problem: Problem, target: Target, schedule: Schedule) -> float:

@@ -1,6 +1,7 @@
-"""For a batch of small matrices: a tile that is just their size, with a warp to each 16 rows.
+"""Tiles that are fitted to a problem's sizes, where the cost model has no such tile or cannot see its worth.
 
-Such blocks are small, so many share an SM and hide each other's waits. The cost model does not see that.
+For a batch of small matrices, that is a tile of just their size, with a warp to each 16 rows. Such blocks are small, so
+many share an SM and hide each other's waits.
 """
 
 from collections.abc import Sequence
@@ -10,9 +11,10 @@ import attrs
 from ...backends import Target
 from ...kernels.boxes import vector_bytes
 from ...kernels.schedule import Schedule
-from ...lang import Swizzled, round_up
+from ...lang import Swizzled, ceil_div, round_up
 from ...lang.dtypes import DType, bf16, f16, f32, f64
 from ...operators import Product, Split
+from ...operators.combination import Combination
 from ..problem import Problem
 from .derivations import NAIVE
 from .rules import UNIT
@@ -26,6 +28,8 @@ _ODD = {
     (f64, 80): ((80, 80, 16), 3),
 }
 SPLIT_SIDES = 112, 128  # of such cubes of float32, which are split as they are gathered
+BRIEF_SIDE, BRIEF_PART, BRIEF_DEPTH = 32, 64, 320  # a tile's; the K of its parts; and the most K
+SNUG_DEPTH = 1024  # the K from which fewer columns repay their narrower stores
 
 
 def odd_side(sizes: Sequence[int], count: int, dtype: DType, target: Target) -> int:
@@ -36,14 +40,38 @@ def odd_side(sizes: Sequence[int], count: int, dtype: DType, target: Target) -> 
 
 
 def fitted(problem: Problem, target: Target) -> Schedule | None:
-    if problem.count <= target.sms or problem.slices or problem.operator.rounds > 1:
+    if problem.slices or problem.operator.rounds > 1:
         return None
+    if problem.count <= target.sms:
+        return _brief(problem, target)
     core = (*problem.tensor_cores[-1:], "scalar")[0]
     if (found := _small(problem) or _odd(problem, target)) is None:
         return None
     tile, stages = found
     warps = tile[0] // UNIT, 1
     return attrs.evolve(NAIVE, core=core, tile=tile, warps=warps, stages=stages, vector=16, shared=Swizzled())
+
+
+def snug(problem: Problem, schedule: Schedule) -> Schedule | None:
+    """The model's tiles have columns in steps of 32. This has 16 fewer, if as many tiles then still cover them."""
+    (rows, columns, depth), right = schedule.tile, problem.sides(schedule.swap)[1]
+    is_plain = problem.operator == Product() and not (schedule.inline or problem.groups or problem.reductions)
+    if not (is_plain and schedule.core == "wgmma" and right.inner and problem.k >= SNUG_DEPTH and columns > 4 * UNIT):
+        return None
+    before, after = (ceil_div(right.shape[-2], schedule.cluster[1] * x) for x in (columns, columns - UNIT))
+    return attrs.evolve(schedule, tile=(rows, columns - UNIT, depth)) if before == after else None
+
+
+def _brief(problem: Problem, target: Target) -> Schedule | None:
+    """A small complex product that is split: packing its twelve planes would take as long as multiplying them."""
+    operator, (m, n) = problem.operator, problem.shape[-2:]
+    if not (isinstance(operator, Combination) and operator.operator == Split() and problem.is_divisible):
+        return None
+    parts, tile = ceil_div(problem.k, BRIEF_PART), (BRIEF_SIDE,) * 3
+    blocks = problem.count * ceil_div(m, BRIEF_SIDE) * ceil_div(n, BRIEF_SIDE) * parts
+    if not (0 < problem.k <= BRIEF_DEPTH and target.sms < blocks <= 2 * target.sms):
+        return None
+    return attrs.evolve(NAIVE, core="mma", tile=tile, warps=(2, 2), stages=3, split=parts, vector=16, shared=Swizzled())
 
 
 def _small(problem: Problem) -> tuple[tuple[int, int, int], int] | None:
@@ -60,7 +88,7 @@ def _odd(problem: Problem, target: Target) -> tuple[tuple[int, int, int], int] |
     dtype, operands = problem.types.factor, (problem.a, problem.b)
     side = odd_side((*problem.shape[-2:], problem.k), problem.count, dtype, target)
     if problem.operator == Split():
-        return ((side, side, UNIT), 2) if side in SPLIT_SIDES else None
+        return ((64, side, UNIT), 2) if side in SPLIT_SIDES else None
     if problem.operator != Product() or problem.is_retry or any(x.dtypes != (dtype,) for x in operands):
         return None
     enough = 4 if dtype.itemsize == 2 else 16  # bytes in a vector, with which the model's choice is good

@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ...kernels.schedule import Schedule
 from ..problem import Problem
-from .space import Space
+from .space import Space, Traits
 
 MARGIN = 1.15  # by which any other must be predicted to win
 MAX_ROWS, LAYER_UNIT = 4096, 128
@@ -30,11 +29,11 @@ KERNELS = (  # the tile, the warps down it, ping-pong, the cluster, and swap
 )
 
 
-def is_layer(problem: Problem, space: Space) -> bool:
-    (*batch, m, n), traits = problem.shape, space.traits
+def is_layer(problem: Problem, traits: Traits) -> bool:
+    *batch, m, n = problem.shape
     is_plain = traits.hopper and (traits.itemsize, traits.planes) == (2, 2) and not any(traits.sources)
     sized = not batch and m <= MAX_ROWS and n % LAYER_UNIT == 0 and problem.k % LAYER_UNIT == 0
-    return is_plain and sized and space.wanted == Schedule()
+    return is_plain and sized
 
 
 @functools.lru_cache(maxsize=16)

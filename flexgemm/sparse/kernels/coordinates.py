@@ -1,10 +1,11 @@
-"""Sorting a list of entries by row, as a matrix in any other form than CSR needs."""
+"""Putting a list of entries in another order: by rows, as a matrix in any other form than CSR needs."""
 
-from ...lang import Pointer, Value, when
+from ... import lang
+from ...lang import Pointer, Value, arange, when
 from ...lang.dtypes import i32
 from .matrices import Csr
-from .survey import STRAY, is_outside, report
-from .team import item
+from .survey import ROUNDS, STRAY, is_outside, report
+from .team import BLOCK, item
 
 
 def count_up(numbers: Pointer, count: Value) -> None:
@@ -31,3 +32,9 @@ def deal_entries(rows: Pointer, counts: Pointer, x: Csr) -> None:
     with when((entry := item()) < x.entries):
         row = rows[entry].astype(i32)
         x.columns[x.pointers[row] + counts.atomic("add", row, -1) - 1] = entry
+
+
+def take(values: Pointer, order: Pointer, count: Value, taken: Pointer) -> None:
+    lang.configure(threads=BLOCK)
+    at = lang.block_index() * (ROUNDS * BLOCK) + lang.thread_index() + arange(0, ROUNDS * BLOCK, BLOCK)
+    taken.put(at, values.get(order.get(at, at < count), at < count), at < count)
