@@ -186,9 +186,9 @@ def test_a_batch_of_unaligned_cubes_has_fitted_tiles(dtype, n, core, tile, rng):
 
 
 def test_a_tile_loses_columns_that_would_be_empty(rng):
-    schedule = fg.Gemm().plan(np.empty((520, 2440), "f2"), np.empty((4992, 2440), "f2").T, arch="H100").schedule
-    assert schedule.swap and schedule.tile[1] == 176
-    checked_product(small(rng, (200, 72), "f2"), small(rng, (136, 72), "f2").T, dtype="f2", schedule=schedule)
+    schedule = fg.Gemm().plan(np.empty((10440, 1936), "f2"), np.empty((592, 1936), "f2").T, arch="H100").schedule
+    assert not schedule.swap and schedule.tile[1] == 208
+    checked_product(small(rng, (200, 72), "f2"), small(rng, (216, 72), "f2").T, dtype="f2", schedule=schedule)
 
 
 def test_a_small_complex_product_is_split_as_it_is_gathered(rng):
