@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import scipy.sparse
+import scipy  # its parts load when they are first used, and take longer than a dense product
 
 from . import market
 

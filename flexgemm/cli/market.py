@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-import scipy.io
-import scipy.sparse
+import scipy
 
 _FIELDS = {"real": "f8", "double": "f8", "complex": "2f8", "integer": "i8", "unsigned-integer": "u8", "pattern": "0f8"}
 _MIRRORS: dict[str, Any] = {"symmetric": np.positive, "skew-symmetric": np.negative, "hermitian": np.conj}

@@ -1,7 +1,9 @@
 """`flexgemm matmul`."""
 
+import contextlib
 import os
 import tempfile
+import threading
 from pathlib import Path
 from typing import Annotated
 
@@ -13,6 +15,15 @@ import flexgemm as fg
 from .common import OutDtype, plain_errors
 
 
+def _start_cuda() -> None:
+    """It takes the driver about as long as the imports take Python. Whatever is wrong is reported when it is used."""
+    from cuda.bindings import driver
+
+    with contextlib.suppress(RuntimeError):
+        if os.environ.get("FLEXGEMM_DEVICE") != "emulator" and not driver.cuInit(0)[0]:
+            driver.cuDevicePrimaryCtxRetain(0)
+
+
 def matmul(
     a: Annotated[Path, typer.Argument(help="A .npy file; or a sparse matrix, in .mtx or SciPy's .npz.")],
     b: Annotated[Path, typer.Argument(help="The same.")],
@@ -20,6 +31,7 @@ def matmul(
     out_dtype: OutDtype = None,
 ) -> None:
     """Multiply two arrays, dense or sparse."""
+    threading.Thread(target=_start_cuda).start()
     from . import files
 
     with plain_errors():

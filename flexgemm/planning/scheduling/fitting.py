@@ -28,8 +28,8 @@ _ODD = {
     (f64, 80): ((80, 80, 16), 3),
 }
 SPLIT_SIDES = 112, 128  # of such cubes of float32, which are split as they are gathered
-BRIEF_SIDE, BRIEF_PART, BRIEF_DEPTH = 32, 64, 320  # a tile's; the K of its parts; and the most K
-SNUG_DEPTH = 1024  # the K from which fewer columns repay their narrower stores
+BRIEF_SIDE, BRIEF_PART, BRIEF_DEPTH = 32, 96, 320  # a tile's; the most K of a part, and of the whole
+SNUG_DEPTH = 1536  # the K from which fewer columns repay their narrower stores
 
 
 def odd_side(sizes: Sequence[int], count: int, dtype: DType, target: Target) -> int:
@@ -67,9 +67,9 @@ def _brief(problem: Problem, target: Target) -> Schedule | None:
     operator, (m, n) = problem.operator, problem.shape[-2:]
     if not (isinstance(operator, Combination) and operator.operator == Split() and problem.is_divisible):
         return None
-    parts, tile = ceil_div(problem.k, BRIEF_PART), (BRIEF_SIDE,) * 3
-    blocks = problem.count * ceil_div(m, BRIEF_SIDE) * ceil_div(n, BRIEF_SIDE) * parts
-    if not (0 < problem.k <= BRIEF_DEPTH and target.sms < blocks <= 2 * target.sms):
+    tile, tiles = (BRIEF_SIDE,) * 3, problem.count * ceil_div(m, BRIEF_SIDE) * ceil_div(n, BRIEF_SIDE)
+    parts = min(ceil_div(problem.k, 2 * BRIEF_SIDE), 2 * target.sms // (tiles or 1))
+    if problem.k > min(BRIEF_PART * parts, BRIEF_DEPTH) or tiles * parts <= target.sms:
         return None
     return attrs.evolve(NAIVE, core="mma", tile=tile, warps=(2, 2), stages=3, split=parts, vector=16, shared=Swizzled())
 
