@@ -281,6 +281,7 @@ def _distance(x: Any, y: Any) -> Any:
 PRODUCTS = {
     "default": Operator(None),
     "promoted": Operator(operators.Promoted()),
+    "promoted in runs": Operator(operators.Promoted(length=48)),
     "compensated": Operator(operators.Promoted(compensated=True)),
     "split": Operator(operators.Split()),
     "scaled split": Operator(operators.ScaledSplit()),

@@ -207,7 +207,7 @@ def recipes(draw: st.DrawFn) -> Recipe:
             names += ["min-plus", "max-plus", "max-min"]
             names += ["min-plus witness", "max-min witness"] * (entry in ("matmul", "plan", "einsum", "grouped"))
     if types <= {*FLOATS, *COMPLEX[:2]}:
-        names += ["promoted", "compensated"]
+        names += ["promoted", "promoted in runs", "compensated"]
     if types <= {"float32", "complex64"}:
         names += ["split"] * 4 + ["scaled split"] * 3 * (entry != "ragged depth")
     if types == {"float64"} and entry != "ragged depth":

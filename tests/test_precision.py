@@ -34,6 +34,8 @@ def planned(dtype, m, n, k, arch="sm_90a", **fields):
         ("f4", (4096,) * 3, "tf32", Product(), "wgmma"),
         ("f4", (4096,) * 3, "native", Product(), "scalar"),
         ("f8", (4096,) * 3, "highest", Product(), "dmma"),
+        ("f8", (512, 512, 4096), "highest", Promoted(length=256), "dmma"),
+        ("f8", (64, 64, 4096), "highest", Promoted(), "dmma"),
         ("f8", (4096,) * 3, "high", Ozaki(), "wgmma"),
         ("f8", (1024,) * 3, "high", Product(), "dmma"),
         ("f8", (8192, 8192, 256), "high", Product(), "dmma"),
@@ -197,4 +199,20 @@ def test_errors_are_within_their_bounds_on_the_hardware(mode, sizes):
     torch = pytest.importorskip("torch")
     found = {data: errors(mode, data, *sizes) for data in DATA}
     torch.cuda.empty_cache()
+    assert all(x.ours <= mode.bound(x) for x in found.values()), found
+
+
+@pytest.mark.parametrize("schedule", [{"tile": (32, 32, 16), "loop": "multistage"}, {"split": 2}, {"core": "scalar"}])
+def test_float64_is_summed_in_runs(schedule):
+    a, b = np.ones((1, 700)), np.ones((700, 1))
+    a[0, 0] = 2.0**53  # the ones of its own run may be lost
+    found = fg.matmul(a, b, operator=Promoted(length=128), schedule=fg.Schedule(**{"split": 1} | schedule))
+    assert 700 - 128 <= found.item() - 2**53 <= 700
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sizes", [(368, 368, 1100), (512, 512, 4096), (1000, 1000, 2000)], ids=str)
+def test_runs_of_float64_are_as_accurate_as_the_vendor(sizes):
+    (mode,) = (x for x in MODES if (x.dtype, x.precision) == ("f64", "highest"))
+    found = {data: errors(mode, data, *sizes) for data in DATA}
     assert all(x.ours <= mode.bound(x) for x in found.values()), found

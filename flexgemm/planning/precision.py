@@ -30,6 +30,7 @@ FEW = 2**20  # results, under which the vendor's library cuts K up, and so has s
 # The K past which sums are taken in two levels. For 16-bit floats, the tensor cores' truncation would then show.
 LONG = {f32: 64, f64: 1024, tf32: 1024, **dict.fromkeys(HALVES, 2**17)}
 LONG_SPLIT, LONG_DOUBLE = 2**13, 2**17  # the K past which the second level is compensated: `Split`'s, and float64's
+BROAD, RUN = 2**17, 256  # from so many results of float64, the vendor's first level has at least so many terms
 
 
 def member(results: float, terms: float) -> Member:
@@ -141,7 +142,10 @@ def _multiply_add(factors: Factors) -> Operator:
     k, dtype = factors.sizes[2], factors.types.factor
     if not _has_few_results(factors) or k <= LONG[f32 if len(factors.sums) > 1 else dtype]:
         return Product()
-    return Promoted(compensated=dtype == f32 or k > LONG_DOUBLE)
+    if dtype == f32 or k > LONG_DOUBLE:
+        return Promoted(compensated=True)
+    is_broad = len(factors.sums) == 1 and not factors.matrices.member and math.prod(factors.sizes[:2]) >= BROAD
+    return Promoted(length=RUN * is_broad)
 
 
 def _has_few_results(factors: Factors) -> bool:
