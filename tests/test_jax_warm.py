@@ -86,6 +86,15 @@ def test_a_warm_call_sees_the_sign_of_a_zero_and_the_width_of_types():
             assert_close(fg.matmul(a, b, out_dtype="float64"), jnp.full((2, 2), 2, float))
 
 
+@pytest.mark.parametrize("rows, first", [(5, False), (6, True)])
+def test_an_epilogues_64_bit_results_follow_each_calls_width(rows, first):
+    a = jnp.eye(rows, dtype="float32")[::-1]
+    for wide in (first, not first, first):
+        with jax.enable_x64(wide):
+            found = fg.matmul(a, a[::-1], epilogue=lambda acc: np.argmax(acc, axis=-1))
+        assert found.dtype.itemsize == (8 if wide else 4) and found.tolist() == [*range(rows)][::-1]
+
+
 def test_a_warm_call_takes_tracers_and_weak_types_and_keeps_none():
     a, b = drawn((5, 4), (4, 6))
     fg.matmul(a, b)

@@ -37,6 +37,7 @@ class Operation:
     bundle: Bundle
     frozen: list[Frozen]
     scalars: tuple[Any, ...]  # by leaf; None for an array
+    _targets: dict[Any, Launching] = attrs.field(init=False, factory=dict)  # by types, which `jax_enable_x64` changes
 
     @functools.cached_property
     def compiled(self) -> Callable[..., Any]:
@@ -66,13 +67,11 @@ class Operation:
         return [outline for x in self.frozen for outline in x.outlines]
 
     def _launched(self, *arrays: Any) -> list[Any]:
-        return custom_call(self._launching, self._results, arrays)
-
-    @functools.cached_property
-    def _launching(self) -> Launching:
-        """It is never freed, so it gets a copy of this with nothing compiled."""
-        arrays = (x for x, scalar in zip(self._outlines, self.scalars, strict=True) if scalar is None)
-        return Launching(attrs.evolve(self)._make, [*arrays, *self._results])
+        """A target is never freed, so it gets a copy of this with nothing compiled."""
+        buffers = [*arrays, *(results := self._results)]
+        if (types := tuple(x.dtype for x in buffers)) not in self._targets:
+            self._targets[types] = Launching(attrs.evolve(self)._make, buffers)
+        return custom_call(self._targets[types], results, arrays)
 
     def _make(self, buffers: list[Any]) -> None:
         count = self.scalars.count(None)
