@@ -95,6 +95,13 @@ def test_an_epilogues_64_bit_results_follow_each_calls_width(rows, first):
         assert found.dtype.itemsize == (8 if wide else 4) and found.tolist() == [*range(rows)][::-1]
 
 
+def test_another_frameworks_array_is_named():
+    (a,), b = drawn((4, 4)), pytest.importorskip("torch").ones(4, 4)
+    for call in [functools.partial(fg.matmul, a, b), functools.partial(fg.grouped_matmul, [a], [b])] * 2:
+        with pytest.raises(TypeError, match="an array of the same framework as the rest"):
+            call()
+
+
 def test_a_warm_call_takes_tracers_and_weak_types_and_keeps_none():
     a, b = drawn((5, 4), (4, 6))
     fg.matmul(a, b)

@@ -62,8 +62,8 @@ class _Warm:
 
     @classmethod
     def of(cls, calls: Sequence[Call], words: Sequence[Any], order: Sequence[int]) -> "_Warm | None":
-        """None if any array must first be made JAX's."""
-        if any(isinstance(x, np.ndarray) for x in Bundle.of(calls)[1]):
+        """None if any array is not JAX's."""
+        if not all(isinstance(x, jax.Array) or np.isscalar(x) for x in Bundle.of(calls)[1]):
             return None
         scalars = [at for at, x in enumerate(words) if not isinstance(x, jax.Array)]
         return cls([at for at in order if isinstance(words[at], jax.Array)], scalars)
