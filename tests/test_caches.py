@@ -26,7 +26,7 @@ from flexgemm.calling import dispatch, keys
 from flexgemm.calling.groups import dispatch as groups
 from flexgemm.memo import Bounded
 from flexgemm.planning.scheduling import store
-from flexgemm.sparse import workshop
+from flexgemm.sparse import queue
 
 from .array_kinds import NumPy, calls, check, printed_by, scaled
 from .test_compile import SOURCE, build, entries
@@ -215,7 +215,7 @@ def test_every_memo_has_a_bound():
 
 
 def test_the_tables_of_calls_stay_within_their_bounds(monkeypatch):
-    tables = [(dispatch, "_calls"), (groups, "_groups"), (groups, "host_groups"), (workshop, "_programs")]
+    tables = [(dispatch, "_calls"), (groups, "_groups"), (groups, "host_groups"), (queue, "_programs")]
     for module, table in tables:
         monkeypatch.setattr(module, table, Bounded(2))
     for rows, name in itertools.product(range(6, 10), ["matmul", "grouped", "spgemm"]):
@@ -254,7 +254,7 @@ def blocks_outside_the_caches():
     for memo in memos().values():
         if memo.cache_info().maxsize is not None:
             memo.cache_clear()
-    for table in (dispatch._calls, dispatch.host_groups, groups._groups, workshop._programs):
+    for table in (dispatch._calls, dispatch.host_groups, groups._groups, queue._programs):
         table.clear()
     sys._clear_type_cache()
     gc.collect()
