@@ -35,6 +35,7 @@ class GpuMailbox:
                     pass
             if not slate[-4]:
                 check(status)
+                raise CudaError("the stream has finished, but no kernel wrote to the mailbox")
         slate[-4] = 0
         return slate.tobytes()
 
