@@ -8,14 +8,14 @@ from types import ModuleType
 from typing import Any
 
 from ..component import Role
-from ..interop import UNREADY, framework_of
+from ..interop import framework_of
 from ..interop.base import stream_handle
 from ..memo import Bounded
 from ..sparse.layouts import as_layout, is_sparse
 from .arguments import Arguments
 from .borrowing import call_on_loan, has_foreign
 from .fingerprint import Volatile
-from .keys import LENT, READERS, read_static, words_of
+from .keys import READERS, call_key, is_unready, words_of
 from .prepared import DeviceCall, HostCall, OutOfMemory
 from .screened import NotCanonical, read_sparse, screened
 
@@ -27,25 +27,10 @@ _screened = Bounded[Any](MAX_CALLS)  # by a call's key and its sparse matrix's
 host_groups = Bounded[Any](64)  # `groups/` fills it
 
 
-def _key(a: Any, b: Any, operands: tuple[Any, ...], fields: dict[str, Any], out: Any, words: list[Any]) -> Any:
-    """None if the call has none. After those of `a` and `b`, each argument's key follows a mark of its kind."""
-    try:
-        key: Any = READERS[type(a)](a, words), READERS[type(b)](b, words)
-        for operand in operands:
-            key += None, READERS[type(operand)](operand, words)
-        for name in fields:
-            key += name, read_static(fields[name], words)
-        if out is not None:
-            key += True, READERS[type(out)](out, words)
-    except Volatile:
-        key = None
-    return key
-
-
 def ready(a: Any, b: Any, operands: tuple[Any, ...], fields: dict[str, Any]) -> tuple[DeviceCall, list[Any]] | None:
     """What a warm call on a device would run, and its words."""
     words: list[Any] = []
-    prepared = _calls.get(_key(a, b, operands, fields, None, words))
+    prepared = _calls.get(call_key(a, b, operands, fields, None, words))
     return (prepared, words) if isinstance(prepared, DeviceCall) else None
 
 
@@ -73,7 +58,7 @@ def call(
 ) -> Any:
     """`keyed` is its key and its words, if they have been read."""
     words: list[Any] = []
-    key, words = keyed or (_key(a, b, operands, fields, out, words), words)
+    key, words = keyed or (call_key(a, b, operands, fields, out, words), words)
     prepared, available = _calls.get(key), math.inf
     if (
         prepared is None
@@ -121,7 +106,7 @@ def _with_sparse(key: Any, words: Any, pair: Any, side: int, operands: Any, fiel
             pass
     pair[side] = layout = as_layout(x, side, stream)
     result = call(pair[0], pair[1], operands, fields, out, stream)
-    if prepared := _calls.get(_key(pair[0], pair[1], operands, fields, out, [])):
+    if prepared := _calls.get(call_key(pair[0], pair[1], operands, fields, out, [])):
         _screened[key] = screened(prepared, x, layout, len(words_of(pair[0])) if side else 0)
     return result
 
@@ -170,9 +155,3 @@ def _cold_call(given: Arguments, stream: Any, key: Any, available: float) -> Any
         if key is not None and not is_unready(key) and len(given.arrays()) == len(arguments.arrays()):
             _calls[key] = prepared
         return prepared.run(arguments.words(), given.values["out"])
-
-
-def is_unready(key: Any, *, but_for_loans: bool = False) -> bool:
-    if type(key) is tuple:
-        return any(is_unready(part, but_for_loans=but_for_loans) for part in key)
-    return key is UNREADY or (key is LENT and not but_for_loans)

@@ -15,7 +15,7 @@ from ..interop.foreign import FRAMEWORK as FOREIGN
 from ..lang import dtypes
 from ..lang.dtypes import DType, boolean, c128, f64, i32, i64
 from ..planning.forms import Form
-from .fingerprint import class_fingerprint, fingerprint, from_library
+from .fingerprint import Volatile, class_fingerprint, fingerprint, from_library
 
 Reader = Callable[[Any, list[Any]], object]
 MAX_READERS = 512
@@ -96,6 +96,27 @@ def words_of(x: Any) -> list[Any]:
     words: list[Any] = []
     READERS[type(x)](x, words)
     return words
+
+
+def call_key(a: Any, b: Any, operands: tuple[Any, ...], fields: dict[str, Any], out: Any, words: list[Any]) -> Any:
+    """None if the call has none. After those of `a` and `b`, each argument's key follows a mark of its kind."""
+    try:
+        key: Any = READERS[type(a)](a, words), READERS[type(b)](b, words)
+        for operand in operands:
+            key += None, READERS[type(operand)](operand, words)
+        for name in fields:
+            key += name, read_static(fields[name], words)
+        if out is not None:
+            key += True, READERS[type(out)](out, words)
+    except Volatile:
+        key = None
+    return key
+
+
+def is_unready(key: Any, *, but_for_loans: bool = False) -> bool:
+    if type(key) is tuple:
+        return any(is_unready(part, but_for_loans=but_for_loans) for part in key)
+    return key is UNREADY or (key is LENT and not but_for_loans)
 
 
 class _Readers(dict[type, Reader]):

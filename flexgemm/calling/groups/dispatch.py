@@ -10,7 +10,8 @@ from ...interop.base import stream_handle
 from ...memo import Bounded
 from ..arguments import Found
 from ..borrowing import call_on_loan, has_foreign
-from ..dispatch import host_groups, is_unready, operation_for, shortcuts
+from ..dispatch import host_groups, operation_for, shortcuts
+from ..keys import is_unready
 from ..prepared import anchor
 from .group import Group, Reading
 from .prepared import GroupCall, HostGroupCall, Prepared

@@ -5,8 +5,7 @@ from typing import Any
 
 import torch
 
-from ...calling.dispatch import is_unready
-from ...calling.keys import READERS
+from ...calling.keys import READERS, is_unready
 from ...interop.torch import torch_type
 from ...memo import Bounded
 from ...taping.calls import Hole
