@@ -52,7 +52,7 @@ def find_tiles(a: Csr, b: Csr, c: Csr, counts: Pointer, tally: Tally) -> None:
         for row in lang.loop(stretch.first + warp.place, stretch.stop, ROWS, name="row"):
             place = variable(c.pointers[row + 1] - counts[row], name="place")
             for _ in windows(row):
-                place += trie.branch(0, place, END, lambda at, key: c.columns.put(at, key + trie.low * 32), tuple)
+                place += trie.branch(0, place, END, lambda at, key: c.columns.put(at, key + trie.low * 32))
 
 
 def number_tiles(

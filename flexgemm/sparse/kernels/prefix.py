@@ -39,7 +39,10 @@ class Stretch:
         self.first, self.stop = np.minimum((lang.block_index() + arange(2)).astype(i64) * length, count).astype(i32)
 
     def add_up(self, counts: Counts, tally: Tally, pointers: Pointer, meanwhile: Any = None) -> Any:
-        """There is one more pointer than there are counts. It gives this stretch's last, in 64 bits."""
+        """There is one more pointer than there are counts. It gives this stretch's last, in 64 bits.
+
+        `meanwhile` gets the stretch's ends, and runs while the earlier blocks catch up.
+        """
         team, block, first, stop, dtype = self.team, lang.block_index(), self.first, self.stop, pointers.dtype
         mine = variable(0, i64, name="mine")
         for base in lang.loop(first, stop, STEP, name="base"):

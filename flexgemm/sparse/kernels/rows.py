@@ -109,7 +109,7 @@ def fill_rows(
         cells = team.shared(room, arithmetic.dtype if arithmetic else i32, "cells")
         for _ in row.windows():
             row.grow()
-            made = trie.branch(0, 0, room, cells.view(i32).put, lambda: None)
+            made = trie.branch(0, 0, room, cells.view(i32).put)
             for at in team.each(made):
                 c.columns[place + at] = cells.view(i32)[at] + trie.low * 32
             team.sync()

@@ -116,7 +116,9 @@ class Trie:
         self.team.sync()
         return total
 
-    def branch(self, shift: Any, base: Any, room: Any, put: Callable[..., None], on_cut: Callable[[], Any]) -> Value:
+    def branch(
+        self, shift: Any, base: Any, room: Any, put: Callable[..., None], on_cut: Callable[[], None] = lambda: None
+    ) -> Value:
         """Number the latest level's children from `base`, `put` each one's key, and give how many fit the `room`."""
         start, stop, bits = self._bits()
         earlier, total = (variable(x, name="children") for x in self.team.scan(bits))
