@@ -16,7 +16,7 @@ from .arguments import Arguments
 from .borrowing import call_on_loan, has_foreign
 from .fingerprint import Volatile
 from .keys import READERS, call_key, is_unready, words_of
-from .prepared import DeviceCall, HostCall, OutOfMemory
+from .prepared import DeviceCall, HostCall, OutOfMemory, run_on
 from .screened import NotCanonical, read_sparse, screened
 
 MAX_CALLS = 4096
@@ -69,7 +69,7 @@ def call(
         try:
             if prepared is None:
                 return _cold_call(Arguments.of(a, b, operands, fields, out), stream, key, available)
-            return prepared.run(words, out) if stream is None else _run(prepared, words, out, stream)
+            return prepared.run(words, out) if stream is None else run_on(prepared, words, out, stream)
         except OutOfMemory as failure:  # the smaller plan is not remembered, for memory may be back by the next call
             prepared, key, (available,) = None, None, failure.args
 
@@ -101,7 +101,7 @@ def _with_sparse(key: Any, words: Any, pair: Any, side: int, operands: Any, fiel
         start, prepared, rest = known
         words[start:start] = own + rest
         try:
-            return _run(prepared, words, out, stream)
+            return run_on(prepared, words, out, stream)
         except (NotCanonical, OutOfMemory):
             pass
     pair[side] = layout = as_layout(x, side, stream)
@@ -109,13 +109,6 @@ def _with_sparse(key: Any, words: Any, pair: Any, side: int, operands: Any, fiel
     if prepared := _calls.get(call_key(pair[0], pair[1], operands, fields, out, [])):
         _screened[key] = screened(prepared, x, layout, len(words_of(pair[0])) if side else 0)
     return result
-
-
-def _run(prepared: Any, words: list[Any], out: Any, stream: Any) -> Any:
-    if stream is None:
-        return prepared.run(words, out)
-    with prepared.on_stream(stream_handle(stream)):
-        return prepared.run(words, out)
 
 
 def _borrowing(a: Any, b: Any, operands: Any, fields: dict[str, Any], out: Any, stream: Any) -> Any:

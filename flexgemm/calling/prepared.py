@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..backends import Device, Program, device_for_host_arrays
+from ..interop.base import stream_handle
 from ..interop.mirror import FRAMEWORK as MIRRORS
 from ..interop.mirror import Mirror
 from ..lang.dtypes import u8
@@ -109,6 +110,14 @@ class HostCall:
 
     def _launch(self, words: list[Any]) -> None:
         self.inner.run(words, ())  # the words have the results' addresses, so it makes none
+
+
+def run_on(prepared: Any, words: list[Any], out: Any, stream: Any) -> Any:
+    """`run` any prepared call on a stream, or with none, on the current one. A group's takes the group for `out`."""
+    if stream is None:
+        return prepared.run(words, out)
+    with prepared.on_stream(stream_handle(stream)):
+        return prepared.run(words, out)
 
 
 def anchor(device: Device) -> Found:

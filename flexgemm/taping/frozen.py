@@ -4,7 +4,6 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import attrs
@@ -45,7 +44,7 @@ class Outline(NamedTuple):
     def stand_in(self) -> Any:
         if self.shape is None:
             return self.dtype.type(1)
-        return Mirror(EMULATOR, ArrayInfo(self.dtype, self.shape, row_major(self.shape)), SimpleNamespace(pointer=0))
+        return Mirror.at(0, ArrayInfo(self.dtype, self.shape, row_major(self.shape)), EMULATOR)
 
 
 @attrs.frozen(eq=False)

@@ -12,9 +12,9 @@ from ..arguments import Found
 from ..borrowing import call_on_loan, has_foreign
 from ..dispatch import host_groups, operation_for, shortcuts
 from ..keys import is_unready
-from ..prepared import anchor
+from ..prepared import anchor, run_on
 from .group import Group, Reading
-from .prepared import GroupCall, HostGroupCall, Prepared
+from .prepared import GroupCall, HostGroupCall
 from .sorting import Sorting, alike
 
 _groups: Bounded[GroupCall] = Bounded(64)
@@ -24,11 +24,12 @@ def call_group(group: Group, stream: Any) -> list[Any]:
     if not len(group):
         return []
     key = _key(group, reading := group.read())
-    prepared: Prepared | None = _groups.get(key) or host_groups.get(key)
+    prepared = _groups.get(key) or host_groups.get(key)
     if prepared is None and (results := _taken_over(key, group, reading, stream)) is not None:
         return results
     if (prepared := prepared or _prepared(group, reading)) is not None:
-        return prepared.on(stream, reading.words, group)
+        made: list[Any] = run_on(prepared, reading.words, group, stream)
+        return made
     if has_foreign(given := group.arguments):
         return list(call_on_loan(given, stream, lambda views: tuple(call_group(group.replaced(views), stream))))
     arguments = given.checked()
@@ -54,7 +55,7 @@ def bound(group: Group) -> Callable[[Any], list[Any]]:
     prepared = _prepared(group, reading := group.read()) if is_plain else None
     if prepared is None:
         return functools.partial(call_group, group)
-    return lambda stream: prepared.on(stream, reading.words, group)
+    return functools.partial(run_on, prepared, reading.words, group)
 
 
 def _key(group: Group, reading: Reading) -> object:

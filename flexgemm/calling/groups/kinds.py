@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import attrs
@@ -161,7 +160,7 @@ class Templates:
 
 
 def _stand_in(info: ArrayInfo, residue: int) -> Mirror:
-    return Mirror(EMULATOR, info, SimpleNamespace(pointer=residue))
+    return Mirror.at(residue, info, EMULATOR)
 
 
 def _broadcasts(x: Arrays, is_out: bool) -> Any:

@@ -1,13 +1,11 @@
 """A group's call that is ready to launch, on a device's arrays or on the host's."""
 
-import contextlib
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...backends import Device
 from ...component import Role, map_arguments
-from ...interop.base import stream_handle
 from ...interop.mirror import Mirror, current_stream
 from ..arguments import Found
 from ..crossing import Crossing
@@ -18,20 +16,7 @@ from .overlaps import Overlaps
 from .sorting import Sorting, blaming
 
 
-class Prepared:
-    on_stream: Callable[[int], contextlib.AbstractContextManager[Any]]
-
-    def on(self, stream: Any, words: list[Any], group: Group) -> list[Any]:
-        if stream is None:
-            return self.run(words, group)
-        with self.on_stream(stream_handle(stream)):
-            return self.run(words, group)
-
-    def run(self, words: list[Any], group: Group) -> list[Any]:
-        raise NotImplementedError
-
-
-class GroupCall(Prepared):
+class GroupCall:
     def __init__(self, sorting: Sorting, home: Found) -> None:
         framework, like, device, group = home.framework, home.array, home.device, sorting.group
         assert device is not None
@@ -86,7 +71,7 @@ class GroupCall(Prepared):
         return results
 
 
-class HostGroupCall(Prepared):
+class HostGroupCall:
     """Mirrors the arrays on a device, makes the call there, and brings back what it wrote."""
 
     def __init__(self, group: Group, home: Found, device: Device, inner: GroupCall) -> None:

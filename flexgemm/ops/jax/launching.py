@@ -3,7 +3,6 @@
 import ctypes
 import math
 from collections.abc import Callable, Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -47,7 +46,7 @@ class Launching:
         rehearsed(addresses)
 
     def _work(self, device: Device, addresses: Sequence[int]) -> None:
-        self.make([Mirror(device, x, SimpleNamespace(pointer=at)) for x, at in zip(self.infos, addresses, strict=True)])
+        self.make([Mirror.at(at, x, device) for x, at in zip(self.infos, addresses, strict=True)])
 
 
 @memoised

@@ -68,9 +68,7 @@ def comfortable_registers(problem: Problem, space: Any) -> Any:
     )
     if space.kind[0] != CORES.index("scalar"):  # but for wgmma, fragments are loaded beside the scratch
         loading = np.where(several, 140, usual + 48 * space.inline)
-        if (
-            type(operator) is Promoted and not operator.compensated
-        ):  # a real product's fragments, with no second accumulator
+        if type(operator) is Promoted and not operator.compensated:  # it has just one real product's fragments
             loading = np.where(space.specialised & (space.kind == CORES.index("dmma")), usual + 32, loading)
         return np.where(space.kind == CORES.index("wgmma"), usual - scratch_registers(problem, space), loading)
     is_lean = type(operator) is Product and weight < 8 and not problem.reductions
