@@ -77,11 +77,13 @@ def tiles(rng):
     a = sp.block_diag([drawn(rng, (20, 20), density) for density in (0.9, 0.05)], format="csr")
     checked(a, a, method="tiles")
     assert_product(fg.spgemm(fg.Tiled(a), fg.Tiled(a)).tocsr(), a, a)
+    assert_product(fg.SparsePlan(a, a, method="tiles")(a, a), a, a)
 
 
 def sparse_times_dense(rng):
     a, b = with_rows(rng, [0, 3, 300, 9], 400), rng.standard_normal((400, 40))
-    np.testing.assert_allclose(fg.matmul(a, b), a @ b, atol=1e-12)
+    for _ in range(2):  # a warm call has another check
+        np.testing.assert_allclose(fg.matmul(a, b), a @ b, atol=1e-12)
 
 
 def block_scaled(a, b):
