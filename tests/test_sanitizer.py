@@ -67,6 +67,11 @@ def rows_of_every_size(rng):
     checked(with_rows(rng, [2, 12, 40, 150, 600], 600), with_rows(rng, [3] * 20 + [40] * 580, 2**17), method="rows")
 
 
+def light_rows(rng):
+    for length in (3, 10):  # each has its own merge
+        checked(with_rows(rng, [length] * 40, 60), with_rows(rng, [4] * 60, 50), method="rows")
+
+
 def sparse_formats(rng):
     a = drawn(rng, (40, 40), 0.1)
     checked(a.tocoo(), a.tocsc(), mask=a, deterministic=True)
@@ -107,7 +112,9 @@ DENSE = {
 NUMBERS = {
     "split float32": plain(dtype="f4", operator=fg.operators.Split()),
     "Ozaki": plain(ODD, "f8", operator=fg.operators.Ozaki()),
+    "float64 in runs": plain((72, 80, 328), "f8", operator=fg.operators.Promoted(length=128)),
     "complex": plain(ODD, "c8"),
+    "brief complex": plain((224, 224, 224), "c8"),
     "int8": plain(dtype="i1"),
     "fp8": plain((136, 256, 256), e4m3, wrap=block_scaled, out_dtype="f4"),
     "int4": plain((16, 128, 256), wrap=lambda a, b: (a, fg.quantise(np.sign(b) * 7, bits=4))),
@@ -128,7 +135,13 @@ COMPOSED = {
     "einsum": contraction,
     "convolution": convolution,
 }
-SPARSE = {"rows": rows_of_every_size, "formats": sparse_formats, "tiles": tiles, "times dense": sparse_times_dense}
+SPARSE = {
+    "rows": rows_of_every_size,
+    "light rows": light_rows,
+    "formats": sparse_formats,
+    "tiles": tiles,
+    "times dense": sparse_times_dense,
+}
 SETS = {"dense": DENSE, "numbers": NUMBERS, "composed": COMPOSED, "sparse": SPARSE}
 
 
