@@ -29,10 +29,25 @@ def assert_clean(plan):
             assert resources.registers == 65536 // resources.threads // 8 * 8
 
 
-@pytest.mark.parametrize(("dtype", "n"), [("f2", 123), ("f4", 87), ("f4", 110), ("f4", 123), ("f8", 67)])
+@pytest.mark.parametrize(("dtype", "n"), [("f2", 77), ("f2", 123), ("f4", 67), ("f4", 123), ("f8", 93)])
 def test_batches_of_unaligned_cubes(dtype, n):
     a = np.empty((500, n, n), dtype)
     assert_clean(fg.Gemm().plan(a, a, arch="sm_90a"))
+
+
+@pytest.mark.parametrize(("dtype", "n"), [("f2", 101), ("f4", 87), ("f4", 110), ("f4", 131), ("f8", 67)])
+def test_blocks_that_share_an_sm_spill_little_for_it(dtype, n):
+    a = np.empty((500, n, n), dtype)
+    resources = fg.Gemm().plan(a, a, arch="sm_90a").resources
+    assert 2 * resources.threads * resources.registers <= 2**16 and resources.spilled_bytes <= 16
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
+@pytest.mark.parametrize("dtype", ["c8", "c16"])
+@pytest.mark.parametrize("sizes", [(256, 256, 256), (2048, 80, 800), (4096, 4096, 32)], ids=str)
+def test_interleaved_complex_products(arch, dtype, sizes):
+    m, n, k = sizes
+    assert_clean(fg.Gemm().plan(np.empty((m, k), dtype), np.empty((k, n), dtype), arch=arch))
 
 
 def stock():

@@ -167,34 +167,53 @@ def test_a_batch_of_small_matrices_has_tiles_of_their_size(dtype, sizes, tile, r
 
 
 @pytest.mark.parametrize(
-    ("dtype", "n", "core", "tile"),
+    ("dtype", "sizes", "orders", "core", "tile", "resident"),
     [
-        ("f2", 123, "mma", (64, 128, 32)),
-        ("f4", 67, "scalar", (80, 80, 32)),
-        ("f4", 87, "scalar", (96, 96, 32)),
-        ("f4", 101, "mma", (64, 112, 16)),
-        ("f4", 123, "mma", (64, 128, 16)),
-        ("f8", 67, "dmma", (80, 80, 16)),
+        ("f2", (101, 101, 101), "CC", "mma", (112, 112, 112), 2),
+        ("f2", (75, 97, 117), "FC", "mma", (80, 112, 128), 3),
+        ("f2", (101, 38, 75), "CF", "mma", (112, 48, 80), 2),
+        ("f4", (72, 72, 72), "CC", "scalar", (80, 80, 16), 3),
+        ("f4", (221, 46, 150), "CF", "scalar", (80, 48, 16), 3),
+        ("f4", (101, 101, 101), "CC", "mma", (64, 112, 16), 3),
+        ("f4", (123, 123, 123), "CC", "mma", (64, 128, 16), 2),
+        ("f4", (140, 134, 65), "FC", "mma", (80, 144, 16), 2),
+        ("f8", (93, 149, 67), "CC", "dmma", (48, 80, 16), 4),
     ],
+    ids=str,
 )
-def test_a_batch_of_unaligned_cubes_has_fitted_tiles(dtype, n, core, tile, rng):
-    unaligned, aligned = (np.empty((500, side, side), dtype) for side in (n, tile[1]))
-    schedule = fg.Gemm().plan(unaligned, unaligned, arch="sm_90a").schedule
-    assert (schedule.core, schedule.tile, schedule.pack) == (core, tile, False)
-    assert fg.Gemm().plan(aligned, aligned, arch="sm_90a").schedule.loop == "specialised"
-    checked_product(small(rng, (2, n, n), dtype), small(rng, (2, n, n), dtype), dtype=dtype, schedule=schedule)
+def test_a_batch_of_middling_matrices_has_fitted_tiles(dtype, sizes, orders, core, tile, resident, rng):
+    m, n, k = sizes
+    a, b = (np.asarray(small(rng, x, dtype), order=order) for x, order in zip(((m, k), (k, n)), orders, strict=True))
+    a, b = (np.broadcast_to(x, (500, *x.shape)) for x in (a, b))
+    plan = fg.Gemm().plan(a, b, arch="H100")
+    assert (plan.schedule.core, plan.schedule.tile, plan.schedule.pack) == (core, tile, False)
+    assert f"__launch_bounds__({2 * tile[0]}, {resident})" in plan.source
+    checked_product(np.stack([a[0], -a[0]]), b[:2], dtype=dtype, schedule=plan.schedule)
 
 
-def test_a_tile_loses_columns_that_would_be_empty(rng):
-    schedule = fg.Gemm().plan(np.empty((10440, 1936), "f2"), np.empty((592, 1936), "f2").T, arch="H100").schedule
-    assert not schedule.swap and schedule.tile[1] == 208
-    checked_product(small(rng, (200, 72), "f2"), small(rng, (216, 72), "f2").T, dtype="f2", schedule=schedule)
+@pytest.mark.parametrize(("dtype", "side"), [("f2", 112), ("f4", 128), ("f4", 280), ("f8", 80)])
+def test_aligned_and_larger_matrices_are_left_to_the_model(dtype, side):
+    x = np.empty((500, side, side), dtype)
+    assert fg.Gemm().plan(x, x, arch="H100").schedule.loop == "specialised"
 
 
-def test_a_small_complex_product_is_split_as_it_is_gathered(rng):
-    plan = fg.Gemm().plan(*np.empty((2, 256, 256), "c8"), arch="H100")
-    assert (plan.schedule.core, plan.schedule.pack, plan.schedule.split) == ("mma", False, 4)
-    checked_product(small(rng, (40, 250), "c8"), small(rng, (250, 33), "c8"), dtype="c8", schedule=plan.schedule)
+def test_a_heavy_epilogue_keeps_its_registers_in_a_batch():
+    x = np.empty((500, 101, 101), "f2")
+    plan = fg.Gemm(epilogue=lambda acc: np.tanh(acc) * np.exp(acc)).plan(x, x, arch="H100")
+    assert "__launch_bounds__(224, 1)" in plan.source and plan.resources.spilled_bytes == 0
+
+
+def test_a_deep_product_has_columns_in_steps_of_16(rng):
+    def planned(k):
+        return fg.Gemm().plan(np.empty((10440, k), "f2"), np.empty((592, k), "f2").T, arch="H100").schedule
+
+    assert planned(1936).tile[1] == 208 and planned(968).tile[1] % 32 == 0
+    checked_product(small(rng, (200, 72), "f2"), small(rng, (216, 72), "f2").T, dtype="f2", schedule=planned(1936))
+
+
+def test_a_long_thin_product_is_not_left_to_four_warps():
+    schedule = fg.Gemm().plan(np.empty((44, 4789), "f4"), np.empty((4789, 2408), "f4"), arch="H100").schedule
+    assert schedule.team_warps == 8
 
 
 @pytest.mark.parametrize("dtype", ["f2", "f8", "i1", "c8", "?"])

@@ -114,7 +114,8 @@ NUMBERS = {
     "Ozaki": plain(ODD, "f8", operator=fg.operators.Ozaki()),
     "float64 in runs": plain((72, 80, 328), "f8", operator=fg.operators.Promoted(length=128)),
     "complex": plain(ODD, "c8"),
-    "brief complex": plain((224, 224, 224), "c8"),
+    "complex128": plain(ODD, "c16"),
+    "split complex": plain(ODD, "c8", operator=fg.operators.Split()),
     "int8": plain(dtype="i1"),
     "fp8": plain((136, 256, 256), e4m3, wrap=block_scaled, out_dtype="f4"),
     "int4": plain((16, 128, 256), wrap=lambda a, b: (a, fg.quantise(np.sign(b) * 7, bits=4))),
@@ -127,6 +128,10 @@ COMPOSED = {
     "triangular": plain((200, 72, 200), wrap=lambda a, b: (Triangular(a), b)),
     "long sum": plain((1, 1, 2**18), "i4"),
     "batch": plain((9, 9, 9), batch=(140,)),
+    "odd batch": scheduled(
+        (75, 37, 101), "f2", (2,), core="mma", tile=(80, 48, 112), warps=(5, 1), stages=1, pack=False
+    ),
+    "covered batch": scheduled((101, 99, 37), "f4", (2,), core="mma", tile=(64, 112, 16), warps=(4, 1), pack=False),
     "tiny batch": plain((3, 3, 3), batch=(140,)),
     "grouped": functools.partial(grouped, dtype="f2"),
     "grouped float32": functools.partial(grouped, dtype="f4"),

@@ -127,14 +127,33 @@ def test_default_plans_do_not_spill(arch, size):
 @pytest.mark.parametrize("loop", ["multistage", pytest.param("specialised", marks=pytest.mark.hopper)])
 @pytest.mark.parametrize("orders", ORDERS)
 @pytest.mark.parametrize("swap", [False, True])
-def test_complex128_is_loaded_as_it_lies(loop, orders, swap, rng):
-    a, b = operands(rng, 70, 41, 53, "c16", orders)
-    plan = checked_product(a * (1 + 2**-40), b, schedule=fg.Schedule(loop=loop, swap=swap))
-    assert len(plan.kernels) == 1 and len(plan._first.problem.a.dtypes) == 1
+@pytest.mark.parametrize(("dtype", "k"), [("c8", 54), ("c8", 150), ("c16", 53), ("c16", 151)])
+def test_complex_numbers_are_loaded_as_they_lie(loop, orders, swap, dtype, k, rng):
+    a, b = operands(rng, 70, 42, k, dtype, orders)
+    plan = checked_product(a * (1 + 2**-40 * (dtype == "c16")), b, schedule=fg.Schedule(loop=loop, swap=swap))
+    assert len(plan.kernels) == 1 and plan.problem.a.dtypes == (dtype,)
+    assert isinstance(plan.operator.operator, fg.operators.Promoted) == (k > 64)
+
+
+@pytest.mark.parametrize("dtype", ["c8", "c16"])
+@pytest.mark.parametrize("precision", ["highest", "high", "tf32", "native"])
+def test_every_precision_keeps_both_parts(dtype, precision, rng):
+    checked_product(*operands(rng, 30, 41, 77, dtype), precision=precision)
+
+
+@pytest.mark.parametrize("dtype", ["c8", "c16"])
+def test_long_complex_sums_stay_accurate(dtype, rng):
+    a, b = ((rng.random(shape) + 1j * rng.random(shape)).astype(dtype) for shape in ((4, 2**12), (2**12, 4)))
+    wanted, whole = a.astype(np.clongdouble) @ b, fg.Schedule(split=1)
+    careful, plain = (
+        abs(fg.matmul(a, b, precision=x, schedule=whole) / wanted - 1).max() for x in ("highest", "native")
+    )
+    assert careful <= 3 * np.finfo(dtype).eps < plain
 
 
 @pytest.mark.parametrize("pack", [False, True])
-def test_complex128_with_gated_columns(pack, rng):
-    a, b = operands(rng, 30, 40, 20, "c16")
+@pytest.mark.parametrize("dtype", ["c8", "c16"])
+def test_complex_numbers_with_gated_columns(pack, dtype, rng):
+    a, b = operands(rng, 30, 40, 70, dtype)
     plan = checked_product(a, b, epilogue=lambda acc: acc[:, ::2] * acc[:, 1::2], schedule=fg.Schedule(pack=pack))
     assert plan.resources.registers  # it also compiles

@@ -13,7 +13,7 @@ from ..lang.isa import memory
 from .group import Group
 from .routes_in import RouteIn, Source
 
-AT_ONCE = 16  # elements that a thread loads before it stores any, unless it reads ahead
+AT_ONCE = 16
 
 
 @attrs.frozen
@@ -26,6 +26,7 @@ class Gathered(RouteIn):
     # If the planes are functions of one strided array, and are zero where it is: that, which is the formula's
     # accumulator. It takes a third of the instructions.
     array: Tensor | None = None
+    at_once: int = AT_ONCE  # elements that a thread loads before it stores any, unless it reads ahead
 
     @property
     def layout(self) -> TileLayout:  # type: ignore[override]
@@ -36,7 +37,7 @@ class Gathered(RouteIn):
         return self.planes
 
     def load(self, tiles: Sequence[Tile], source: Source, k: Any, group: Group) -> None:
-        for i, j in group.cover(self.layout, self.vector, at_once=max(AT_ONCE // self.vector, 1)):
+        for i, j in group.cover(self.layout, self.vector, at_once=max(self.at_once // self.vector, 1)):
             self._store(tiles, i, j, self._elements(source, k, *self._runs(i, j)))
 
     def begin(self, tiles: Sequence[Tile], source: Source, k: Any, group: Group, wanted: Any) -> Callable[[], None]:

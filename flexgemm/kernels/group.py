@@ -11,11 +11,15 @@ from ..lang.dtypes import i32
 from ..lang.isa import memory
 
 
+def _divisors(n: int, most: int) -> list[int]:
+    return [x for x in range(1, min(n, most) + 1) if n % x == 0]
+
+
 def grid(threads: int, layout: TileLayout, vector: int) -> tuple[int, int]:
-    """How many of a group's threads lie along a tile's inner axis, and along its outer."""
+    """How many of a group's threads lie along a tile's inner axis, and along its outer: the most that divide them."""
     inner, outer = layout.ordered(*layout.shape)
-    across = math.gcd(threads, inner // vector)
-    return across, math.gcd(threads // across, outer)
+    grids = ((x, _divisors(outer, threads // x)[-1]) for x in reversed(_divisors(inner // vector, threads)))
+    return max(grids, key=math.prod)
 
 
 @attrs.frozen(eq=False)
@@ -32,8 +36,7 @@ class Group:
         inner, outer = layout.ordered(*layout.shape)
         across, down = grid(self.size, layout, vector)
         inners = self.rank % across * vector + arange(0, inner, across * vector)
-        rows = math.gcd(outer // down, max(1, at_once // inners.shape[0])) * down
-        rows = outer if outer // down * inners.shape[0] <= at_once else rows
+        rows = _divisors(outer // down, max(1, at_once // inners.shape[0]))[-1] * down
         with when(across * down == self.size or self.rank < across * down):
             for first in loop(0, outer, rows, name="first") if rows < outer else [0]:
                 yield layout.ordered(inners, self.rank // across + first + arange(0, rows, down)[:, None])

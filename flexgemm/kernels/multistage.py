@@ -7,6 +7,7 @@ import numpy as np
 
 from .. import lang
 from ..lang import Value, loop, sync_block, variable
+from ..lang.dtypes import i32
 from ..lang.isa.copies import async_copies
 from ..lang.isa.threads import WARP
 from .group import Group
@@ -18,7 +19,7 @@ from .writer import Output, Writer
 def multistage(recipe: Recipe, order: TileOrder, a: Factor, b: Factor, d: Output) -> None:
     schedule, operator = recipe.schedule, recipe.operator
     depth, slots = schedule.tile[2], schedule.stages
-    lang.configure(threads=WARP * schedule.team_warps)
+    lang.configure(threads=WARP * schedule.team_warps, resident=recipe.resident)
     stages, writer = Stages(recipe, a, b), Writer(d, schedule.team_warps)
     block, warp = Group(WARP * schedule.team_warps, lang.thread_index().named("thread")), lang.warp_index()
     if d.hopper:
@@ -43,7 +44,7 @@ def multistage(recipe: Recipe, order: TileOrder, a: Factor, b: Factor, d: Output
 
     def stepwise(work: Work) -> Iterator[tuple[Any, Value]]:
         """With one stage, or with none, which the first steps of a derivation have."""
-        for k in work.steps(depth):
+        for k in [lang.as_value(0, i32)] if recipe.is_one_step else work.steps(depth):
             if slots:
                 sync_block()
                 fetch(0, work, k)()

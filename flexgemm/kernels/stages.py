@@ -40,6 +40,8 @@ class Recipe:
     operator: Operator
     accumulator: DType
     identity: object  # stands for the operator's code and all that it refers to, so that a change there is traced anew
+    resident: int = 1  # blocks that must fit on an SM, in the multistage loop
+    is_one_step: bool = False  # it has no loop over K, out of which the compiler would hoist every load's address
 
 
 def stage_bytes(layouts: Iterable[TileLayout]) -> int:

@@ -1,12 +1,15 @@
-"""complex128 on the tensor cores, from tiles that hold it as it lies in memory, so that nothing is packed."""
+"""Complex numbers multiplied from tiles that hold them as they lie in memory, so that nothing is packed."""
 
 from typing import Any, ClassVar
 
 import attrs
 
-from ..lang import Tile, TileLayout, Value
+from ..lang import Tile, TileLayout, Value, variable
 from ..lang.dtypes import c128, f64, u64
 from .base import Core, Operator, Stage
+from .cores.base import WarpGrid
+from .cores.scalar import ScalarCore
+from .product import Product
 
 
 @attrs.frozen
@@ -30,28 +33,75 @@ def _conjugated(parts: Value, i: Any, j: Any) -> Any:
     return (parts.view(u64) ^ (j % 2).astype(u64) << 63).view(f64)
 
 
+class _Sums:
+    """An accumulator of complex numbers: the real parts' rows, and below them the imaginary parts'."""
+
+    def __init__(self, core: Any) -> None:
+        rows, columns = core.placement.held
+        self.core, self.total = core, variable(0, core.dtype, shape=(2 * rows, columns), name="acc")
+
+    def add_product(self, a: Tile, b: Tile) -> None:
+        """On the tensor cores, parts lie side by side along K: the sums are `a . conj(b)` and `a . exchanged(b)`."""
+        core, (real, imaginary) = self.core, _halves(self.total)
+        if isinstance(core, ScalarCore):
+            return core.multiply_complex(real, imaginary, *core.sides(a, b))
+        core.multiply(real, *core.sides(_parts(a), _parts(b, function=_conjugated)))
+        core.multiply(imaginary, *core.sides(_parts(a), _parts(b, exchanged=True)))
+
+    def read(self) -> Value:
+        return self.total
+
+    def clear(self) -> None:
+        self.total[...] = 0
+
+
+def _halves(sums: Value) -> list[Value]:
+    return [sums[: sums.shape[0] // 2], sums[sums.shape[0] // 2 :]]
+
+
+class _ComplexCore:
+    """What an operator on real numbers takes for a core with twice the rows."""
+
+    def __init__(self, core: Core) -> None:
+        rows, columns = core.placement.shape
+        self.core, self.dtype, self.placement = (
+            core,
+            core.dtype,
+            attrs.evolve(core.placement, shape=(2 * rows, columns)),
+        )
+
+    def accumulator(self) -> _Sums:
+        return _Sums(self.core)
+
+    pieces = WarpGrid.pieces
+
+
 @attrs.frozen
 class InterleavedProduct(Operator):
-    """With parts side by side along K, the real part is `a . conj(b)`, and the imaginary is `a . exchanged(b)`."""
+    """Runs `operator`, which says how the sums are taken, on complex64 or complex128."""
+
+    operator: Operator = attrs.Factory(Product)
 
     is_product: ClassVar[bool] = True
     takes_pairs: ClassVar[bool] = True
 
     @property
     def accumulators(self) -> int:
-        return 2
+        return 2 * self.operator.accumulators
+
+    @property
+    def scratch(self) -> int:  # type: ignore[override]
+        return 2 * self.operator.scratch
 
     @property
     def products(self) -> int:
         return 4
 
     def start(self, core: Core) -> Any:
-        return core.accumulator(), core.accumulator()
+        return self.operator.start(_ComplexCore(core))  # type: ignore[arg-type]
 
     def step(self, state: Any, stage: Stage) -> None:
-        a, b = stage.a["value"], stage.b["value"]
-        state[0].add_product(_parts(a), _parts(b, function=_conjugated))
-        state[1].add_product(_parts(a), _parts(b, exchanged=True))
+        self.operator.step(state, stage)
 
     def finish(self, state: Any) -> Any:
-        return [part.read() for part in state]
+        return _halves(self.operator.finish(state))

@@ -23,6 +23,7 @@ from .problem import Matrix, Problem
 from .routing import coarse_layouts, cuts_boxes, direct_route, inlined, tile_layouts
 from .runs import zero_keeping_source
 from .scheduling.budgets import waiting_registers
+from .scheduling.crowding import gathered_at_once
 
 HOT_BYTES, HOT_RESULTS = 2**14, 2**20
 
@@ -108,7 +109,7 @@ class Feed:
         waiting = registers * sum(schedule.tile[:2]) * schedule.tile[2] / threads
         fits = 0 < waiting <= waiting_registers(self.problem, schedule)
         ahead = schedule.stages > 1 and fits and math.prod(grid(threads, layouts[0], vector)) == threads
-        return attrs.evolve(route, vector=vector, ahead=ahead)
+        return attrs.evolve(route, vector=vector, ahead=ahead, at_once=gathered_at_once(self.problem, schedule))
 
     @functools.cached_property
     def direct(self) -> list[Any]:

@@ -42,6 +42,7 @@ from .rooms import Arena, NoRoom, Shelves
 from .routing import output, staged
 from .scheduling.budgets import merging_registers, register_limit, spare_registers
 from .scheduling.choosing import choose
+from .scheduling.crowding import is_one_step, resident_blocks
 from .scheduling.store import Findings
 
 RESIDENT = 2  # blocks on an SM, where the multistage loop is made persistent
@@ -249,7 +250,8 @@ class _Lowering:
         order = order if problem.condition is None else Conditional(order, problem.condition)
         # Whatever reaches the kernel by other ways is left out of its identity.
         bare = attrs.evolve(schedule, band=1, zorder=False, split=1, stream=0, pack=True)
-        recipe = Recipe(bare, problem.operator, problem.accumulator, problem.identity)
+        crowding = resident_blocks(problem, schedule), is_one_step(problem, schedule)
+        recipe = Recipe(bare, problem.operator, problem.accumulator, problem.identity, *crowding)
         function = specialised if schedule.loop == "specialised" else multistage
         self.launch(function, blocks, items, recipe, order, *factors, results)
 

@@ -7,22 +7,23 @@ import attrs
 from ..backends import Rates, Target
 from ..kernels.schedule import Schedule
 from ..lang import dtypes
-from ..lang.dtypes import BYTES, FP8, HALVES, PARTS, bf16, c128, f32, f64, i32, tf32
+from ..lang.dtypes import BYTES, COMPLEX, FP8, HALVES, PARTS, bf16, f32, f64, i32, tf32
 from ..lang.symbol import Symbol
 from ..operators import Operator, Ozaki, Product, Promoted, ScaledSplit, Split, Types
 from ..operators.interleaved import InterleavedProduct
 from ..operators.ozaki import MAX_DEPTH
 from .factors import Factors, k_block, rows_by_k
 from .forms import Member
-from .scheduling.fitting import SPLIT_SIDES, odd_side
+from .scheduling.fitting import PACKED_DEPTH, THIN, is_split_in_loop
 from .spec import Spec
 
 # The terms, and the least of M and N, from which splitting repays its launches and its passes over the operands.
 SPLIT_FROM = 2**25, 96
+INTERLEAVED_SPLIT_FROM = 2**27, 96  # the alternative is then one launch, which loads less for each term
 SCALED_SPLIT_FROM = 2**32, 512
 GROUP_SPLIT_FROM = 2**26  # terms. A group's operands are split as they are gathered
-# Under this M N / (M + N), multiply-add wins in a batch, which fills the GPU, or if the planes would not stay in L2.
-THIN_BATCHED, THIN_UNCACHED, CACHED = 160, 80, 2**22
+# As `THIN`: for a batch of pairs, and for one product whose planes would not stay in L2.
+THIN_COMPLEX, THIN_UNCACHED, CACHED = 90, 80, 2**22
 SPLIT_CAPABILITIES = 80, 90  # consumer GPUs' tensor cores never repay it
 DOUBLE_SHARE, BYTE_SHARE = 0.88, 0.72  # of their peaks, that products of float64 and of int8 reach
 OZAKI_OPERAND, OZAKI_RESULT, OZAKI_LAUNCHES = 1.1e-11, 6e-12, 4e-5  # seconds: for an element of each, and in all
@@ -45,6 +46,7 @@ def with_method(spec: Spec, plain: Factors, target: Target, *, dense: bool) -> F
     factors = _unscaled(plain) if dense and not plain.matrices.slices else plain
     a, b = (dtypes.part(x.dtype) for x in (factors.a, factors.b))
     operator, types = factors.operator, factors.types
+    interleaved = dense and _is_interleaved(spec, factors, types)
     along_k = spec.schedule.core != "scalar" and not plain.matrices.slices  # as tiles of fp8 and tf32 must run
     if a in FP8 and b in FP8 and target.capability >= 89 and along_k:
         types = attrs.evolve(types, factor=a)
@@ -56,9 +58,11 @@ def with_method(spec: Spec, plain: Factors, target: Target, *, dense: bool) -> F
         operator = Promoted()
     elif types.factor in (f32, f64) and spec.precision != "native":
         operator = (
-            _single(spec, factors, target) if types.factor == f32 else _double(spec, factors, target.rates, dense)
+            _single(spec, factors, target, interleaved) if types.factor == f32 else _double(spec, factors, target.rates)
         )
         types = operator.types(f64, f64) if isinstance(operator, Ozaki) else types
+    if interleaved and type(operator) in (Product, Promoted) and types.factor != tf32:
+        operator = InterleavedProduct(operator)
     scales = [x for x in factors.scales if x is not None]
     if any(map(k_block, scales)) or (scales and types.accumulator == i32 and factors.sizes[2] > 2**15):  # it might wrap
         operator, types = Promoted(), Types(types.factor, f32, f32, partial=types.accumulator)
@@ -98,16 +102,17 @@ def _splits(schedule: Schedule, pays: bool) -> bool:
     return schedule.core in ("wgmma", "mma") if schedule.core else pays and schedule.pack is not False
 
 
-def _single(spec: Spec, factors: Factors, target: Target) -> Operator:
+def _single(spec: Spec, factors: Factors, target: Target, interleaved: bool) -> Operator:
     (m, n, k), count, capability = factors.sizes, math.prod(factors.batch), target.capability
-    thin = m * n < (m + n) * (THIN_BATCHED if count > 1 else THIN_UNCACHED * ((m + n) * k > CACHED))
+    batched = THIN_COMPLEX if len(factors.sums) > 1 else THIN
+    thin = m * n < (m + n) * (batched if count > 1 else THIN_UNCACHED * ((m + n) * k > CACHED))
     terms = 0 if thin else count * m * n * k * sum(map(len, factors.sums))
     pays, scaling_pays = (
-        terms >= least and min(m, n) >= size and k >= 64 and capability in SPLIT_CAPABILITIES
-        for least, size in (SPLIT_FROM, SCALED_SPLIT_FROM)
+        terms >= least and min(m, n) >= size and k >= PACKED_DEPTH and capability in SPLIT_CAPABILITIES
+        for least, size in (INTERLEAVED_SPLIT_FROM if interleaved else SPLIT_FROM, SCALED_SPLIT_FROM)
     )
     if factors.a.dtype == factors.b.dtype == f32 and not (spec.schedule.given or factors.matrices.slices):
-        is_fitted = factors.matrices.groups is None and odd_side(factors.sizes, count, f32, target) in SPLIT_SIDES
+        is_fitted = factors.matrices.groups is None and is_split_in_loop(factors.sizes, count, target)
         pays = pays or (is_fitted and capability in SPLIT_CAPABILITIES)
     if group := factors.matrices.member:
         pays, scaling_pays = group.repays_splitting and capability in SPLIT_CAPABILITIES, False
@@ -119,22 +124,25 @@ def _single(spec: Spec, factors: Factors, target: Target) -> Operator:
     return (ScaledSplit if scaled else Split)(compensated=_has_few_results(factors) and k > LONG_SPLIT)
 
 
-def _double(spec: Spec, factors: Factors, rates: Rates, dense: bool) -> Operator:
-    (m, n, k), core = factors.sizes, spec.schedule.core
+def _double(spec: Spec, factors: Factors, rates: Rates) -> Operator:
+    m, n, k = factors.sizes
     is_whole = not (factors.matrices.slices or factors.matrices.member)
     if spec.precision != "highest" and k <= MAX_DEPTH and len(factors.sums) == 1 and is_whole:
         double, byte = 2e-12 / (DOUBLE_SHARE * rates.dmma), 1e-12 / (BYTE_SHARE * rates.wgmma)  # seconds a term
         saved = m * n * k * (double - Ozaki().moduli * byte) - (m + n) * k * OZAKI_OPERAND - m * n * OZAKI_RESULT
         if _splits(spec.schedule, math.prod(factors.batch) * saved > OZAKI_LAUNCHES):
             return Ozaki()
-    operator = _multiply_add(factors)
-    direct = dense and core != "scalar" and all(map(_is_complex_matrix, (factors.a, factors.b)))
-    return InterleavedProduct() if direct and operator == Product() else operator
+    return _multiply_add(factors)
 
 
-def _is_complex_matrix(x: Symbol) -> bool:
-    view = x.graph.formula(x).view(x.shape)
-    return view is not None and view.dtype == c128 and view.size > 0 and 1 in view.strides[-2:]
+def _is_interleaved(spec: Spec, factors: Factors, types: Types) -> bool:
+    """Whether both are arrays of the complex type that is summed, which a core can then take as they lie."""
+    if types.factor not in (f32, f64) or (types.factor == f64 and spec.schedule.core == "scalar"):
+        return False
+    views = (
+        x.graph.formula(x).view(x.shape) if x.dtype == COMPLEX[types.factor] else None for x in (factors.a, factors.b)
+    )
+    return all(view is not None and view.size > 0 and 1 in view.strides[-2:] for view in views)
 
 
 def _multiply_add(factors: Factors) -> Operator:

@@ -13,7 +13,7 @@ from ..lang import Tensor, round_up
 from ..lang.dtypes import BYTES, FP8, HALVES, DType, c128, f32, f64, i32, tf32
 from ..lang.formula import Formula
 from ..lang.monoids import Monoid
-from ..operators import Operator, Types
+from ..operators import Operator, Product, Types
 from .runs import run_bytes
 
 LONG_FOLD = 2**21  # terms
@@ -177,6 +177,12 @@ class Problem:
         if (total == f32 and any(types <= family for family in families)) or (total == i32 and types <= set(BYTES)):
             return "wgmma", "mma"
         return ("dmma",) if total == f64 and types in ({f64}, {c128}) else ()
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is the ordinary product of two whole, strided arrays."""
+        is_whole = self.groups is None and self.slices is None
+        return self.operator == Product() and is_whole and None not in (*self.a.views, *self.b.views)
 
     @property
     def is_divisible(self) -> bool:

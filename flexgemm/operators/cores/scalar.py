@@ -8,16 +8,22 @@ from typing import Any
 import numpy as np
 
 from ...lang import Tile, TileLayout, Value, arange, fma, loop, otherwise, when
+from ...lang.dtypes import DType
 from ...lang.fragment import Arrangement, Placement, Spread
 from .base import WarpGrid
 
 LANES = (4, 8)
-STEP = 4  # values of K that are loaded at a time
+STEP, COMPLEX_STEP = 4, 2  # values of K that are loaded at a time
 UNROLLED = 1024  # terms in one turn of the loop over K. Twice as many overflow the instruction cache
 
 
 def _each(function: Callable[..., Any], planes: Any, *arguments: Any) -> Any:
     return [function(x, *arguments) for x in planes] if isinstance(planes, list) else function(planes, *arguments)
+
+
+def _parts(numbers: Value, dtype: DType) -> tuple[Value, Value]:
+    pairs = numbers[..., None].view(dtype)
+    return pairs[..., 0], pairs[..., 1]
 
 
 class ScalarCore(WarpGrid):
@@ -39,6 +45,14 @@ class ScalarCore(WarpGrid):
         unroll = 1 if total.size > 64 and left.layout.inner and right.layout.inner else unroll  # its registers are full
         for x, y, _ in self._terms(left, right, self.depth, STEP, unroll):
             total[...] = fma(x, y, total)
+
+    def multiply_complex(self, real: Value, imaginary: Value, left: Tile, right: Tile) -> None:
+        """`multiply`, for tiles of complex numbers. Each element is loaded once for its four products."""
+        unroll = min(max(UNROLLED // (4 * COMPLEX_STEP * real.size), 1), 4)
+        for x, y, _ in self._terms(left, right, self.depth, COMPLEX_STEP, unroll):
+            (x_real, x_imaginary), (y_real, y_imaginary) = (_parts(z, self.dtype) for z in (x, y))
+            real[...] = fma(-x_imaginary, y_imaginary, fma(x_real, y_real, real))
+            imaginary[...] = fma(x_imaginary, y_real, fma(x_real, y_imaginary, imaginary))
 
     def terms(self, a: Any, b: Any, depth: Any, *, compact: bool = False) -> Iterator[tuple[Any, Any, Any]]:
         """It never touches the padding, which only the ordinary product can ignore."""
@@ -68,4 +82,4 @@ class ScalarCore(WarpGrid):
             values = tile.read(rows[:, None], k + arange(0, step, count), count).reshape(-1, step)
         else:
             values = tile.read(rows[::count], k + arange(step)[:, None], count).reshape(step, -1).T
-        return values.astype(self.dtype)
+        return values if tile.dtype.kind == "c" else values.astype(self.dtype)

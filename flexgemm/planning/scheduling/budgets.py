@@ -10,12 +10,13 @@ from ...kernels.schedule import CORES, Schedule
 from ...kernels.specialised import REGISTER_FILE, registers, registers_at_launch
 from ...kernels.stages import stage_bytes
 from ...kernels.writer import HEAVY, Output
-from ...lang import Tensor
+from ...lang import Tensor, round_up
 from ...lang.dtypes import f32
 from ...lang.fragment import STRIP
 from ...lang.isa.threads import WARP
 from ...memo import memoised
 from ...operators import Product, Promoted
+from ...operators.interleaved import InterleavedProduct
 from ..problem import Problem
 from ..routing import has_whole_rows, inlined, output, stage_layouts
 
@@ -41,7 +42,7 @@ def scratch_registers(problem: Problem, schedule: Any) -> Any:
     if not problem.operator.scratch:
         return 0
     strips = np.where(schedule.core == "wgmma", np.maximum(1, schedule.tile[0] // schedule.warps[0] // STRIP), 1)
-    return accumulator_registers(problem, schedule) // strips
+    return problem.operator.scratch * accumulator_registers(problem, schedule) // strips
 
 
 def needed_registers(problem: Problem, schedule: Any) -> Any:
@@ -49,10 +50,11 @@ def needed_registers(problem: Problem, schedule: Any) -> Any:
     return held + scratch_registers(problem, schedule)
 
 
-def register_limit(schedule: Schedule) -> int:
+def register_limit(schedule: Schedule, resident: int = 1) -> int:
+    """Warps are dealt to an SM's four quarters, each with its own registers."""
     if schedule.loop == "specialised":
         return registers(schedule)[1]
-    return min(255, REGISTER_FILE // (WARP * schedule.team_warps))
+    return min(255, REGISTER_FILE // (WARP * round_up(resident * schedule.team_warps, 4)) // 8 * 8)
 
 
 def comfortable_registers(problem: Problem, space: Any) -> Any:
@@ -68,7 +70,8 @@ def comfortable_registers(problem: Problem, space: Any) -> Any:
     )
     if space.kind[0] != CORES.index("scalar"):  # but for wgmma, fragments are loaded beside the scratch
         loading = np.where(several, 140, usual + 48 * space.inline)
-        if type(operator) is Promoted and not operator.compensated:  # it has just one real product's fragments
+        summing = operator.operator if isinstance(operator, InterleavedProduct) else operator
+        if type(summing) is Promoted and not summing.compensated:  # it has just one real product's fragments
             loading = np.where(space.specialised & (space.kind == CORES.index("dmma")), usual + 32, loading)
         return np.where(space.kind == CORES.index("wgmma"), usual - scratch_registers(problem, space), loading)
     is_lean = type(operator) is Product and weight < 8 and not problem.reductions

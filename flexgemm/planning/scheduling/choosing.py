@@ -15,7 +15,7 @@ from ..problem import Problem
 from .budgets import most_stages
 from .cost import Model
 from .derivations import refusal
-from .fitting import fitted, snug
+from .fitting import fitted
 from .repertoire import MARGIN, is_layer, stocked
 from .space import MAX_STAGES, Traits, space_of
 
@@ -58,7 +58,9 @@ def _ranking(model: Model) -> Iterator[tuple[int, int, int, float]]:
 
     first = int(times.argmin())
     if not wanted.given and is_layer(problem, model.space.traits) and (stock := stocked(model.space)).size:
-        first = int(stock[times[stock].argmin()]) if times[stock].min() < MARGIN * times[first] else first
+        is_fine = model.space.is_fine[np.concatenate([np.arange(count), shared[0]])]  # they would make too many kernels
+        stocked_first, first = int(stock[times[stock].argmin()]), int(np.where(is_fine, np.inf, times).argmin())
+        first = stocked_first if times[stocked_first] < MARGIN * times[first] else first
     yield entry(first)  # as a rule, no other is asked for
     yield from (entry(at) for at in times.argsort(kind="stable").tolist() if at != first)
 
@@ -85,10 +87,7 @@ def choose(problem: Problem, target: Target, wanted: Schedule, tuned: Schedule |
     for known in (tuned, None if wanted.given else fitted(problem, target)):
         if known is not None and refusal(known, problem, target) is None:
             return known
-    best = next(ranked(problem, target, wanted))[0]
-    if wanted.given or (narrower := snug(problem, best)) is None or is_layer(problem, Traits.of(problem, target)):
-        return best
-    return best if refusal(narrower, problem, target) else narrower
+    return next(ranked(problem, target, wanted))[0]
 
 
 def predicted(problem: Problem, target: Target, schedule: Schedule) -> float:

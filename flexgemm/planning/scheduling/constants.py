@@ -12,6 +12,7 @@ DRIFT = 1.06  # clusters of over two blocks also wait for each other more
 SMALL = np.array([17.1, 14, 5, 16.5])  # for the fragments that a small tile loads
 OWN_LOADS = np.array([1, 1, 1.25, 1.06])  # in the multistage loop, where the threads that multiply also load
 ALONE = np.array([1, 1.8, 1.3, 1.03])  # in that loop, if an SM has no second block to hide its barriers
+LONE_GROUP = np.array([1, 1, 1.25, 1.5])  # in either loop, if only four of an SM's warps multiply
 INLINE, INLINE_ELEMENT, UNPACK_ELEMENT = 0.01, 4.5e-6, 1.8e-5  # a share of a step; for each instruction, and each code
 PAUSES = 1.5  # in ping-pong, if a team stops between its products, for no other multiplies meanwhile
 PIECES = 1.07  # a stage that is summed apart waits for each strip of its rows

@@ -151,10 +151,12 @@ class Model:
         busy = np.minimum(tiles * steps / np.maximum(span * workers, 1), 1)
         idle = 1 - busy * workers * blocks / sms
 
-        alone = ~of(space.specialised) & (used <= sms)
-        sustained = np.where(blocks > 2, c.DRIFT, 1) - c.IDLE_SPEEDUP[of(space.kind)] * (1 - busy)
+        alone, kind = ~of(space.specialised) & (used <= sms), of(space.kind)
+        sustained = np.where(blocks > 2, c.DRIFT, 1) - c.IDLE_SPEEDUP[kind] * (1 - busy)
         arithmetic = of(self.arithmetic) * np.where(waves > 2, sustained, 1)
-        arithmetic *= np.where(alone, c.ALONE[of(space.kind)], 1)
+        # Further planes are spared `LONE_GROUP`, or the model would have them gathered, which is slower still.
+        is_lone = of(space.is_one_group) & (alone | (of(space.specialised) & (space.traits.planes == 2)))
+        arithmetic *= np.maximum(np.where(alone, c.ALONE[kind], 1), np.where(is_lone, c.LONE_GROUP[kind], 1))
         shared = of(loads.shared) * (1 - idle * np.where(2 * used > sms, 1 - c.CROWDING, 1))
         step = _soft_max(
             arithmetic + c.POWER * shared, of(loads.port), shared, of(self.latency) * (1 + alone), c.STEP_FLOOR

@@ -1,9 +1,10 @@
 """Tiles that are fitted to a problem's sizes, where the cost model has no such tile or cannot see its worth.
 
-For a batch of small matrices, that is a tile of just their size, with a warp to each 16 rows. Such blocks are small, so
-many share an SM and hide each other's waits.
+In a large batch, the fewest equal tiles cover each matrix, with a warp to each 16 rows. Such blocks are small, so
+several share an SM and hide each other's waits; see `crowding`. The limits here were found on an H100.
 """
 
+import math
 from collections.abc import Sequence
 
 import attrs
@@ -12,85 +13,77 @@ from ...backends import Target
 from ...kernels.boxes import vector_bytes
 from ...kernels.schedule import Schedule
 from ...lang import Swizzled, ceil_div, round_up
-from ...lang.dtypes import DType, bf16, f16, f32, f64
-from ...operators import Product, Split
-from ...operators.combination import Combination
+from ...lang.dtypes import HALVES, f32, f64
+from ...operators import Split
 from ..problem import Problem
 from .derivations import NAIVE
 from .rules import UNIT
 
-MAX_SIDE, MAX_BYTES = 64, 40 * 1024
-# Larger cubes that TMA cannot load. By type and rounded side, where these win on an H200: tile, and stages.
-_ODD = {
-    **dict.fromkeys([(f16, 128), (bf16, 128)], ((64, 128, 32), 2)),
-    (f32, 80): ((80, 80, 32), 3),
-    (f32, 96): ((96, 96, 32), 3),
-    (f64, 80): ((80, 80, 16), 3),
-}
-SPLIT_SIDES = 112, 128  # of such cubes of float32, which are split as they are gathered
-BRIEF_SIDE, BRIEF_PART, BRIEF_DEPTH = 32, 96, 320  # a tile's; the most K of a part, and of the whole
-SNUG_DEPTH = 1536  # the K from which fewer columns repay their narrower stores
+Fit = tuple[tuple[int, int, int], int]  # a tile, and stages
 
-
-def odd_side(sizes: Sequence[int], count: int, dtype: DType, target: Target) -> int:
-    """For a large batch whose M, N and K are all unaligned, and are the same when rounded up: that side. Or else 0."""
-    side = round_up(sizes[0], UNIT)
-    is_odd = all(round_up(x, UNIT) == side and x * dtype.itemsize % 16 for x in sizes)
-    return int(side) if is_odd and count > target.sms else 0
+MAX_SIDE, MAX_BYTES = 64, 40 * 1024  # of a matrix that one tile takes whole, and of that tile
+MAX_GATHERED = 160  # that side, for 16-bit floats that are loaded an element at a time
+MAX_COVERED, LEAST_RESULTS = 320, 10_000  # of a matrix that several tiles cover; and a batch's results for each SM
+FULL = 0.85  # the share of the model's 128 x 64 tiles from which an aligned float32 matrix is left to them
+SPLIT_SIDES = 64, 80  # float32 is split as it is gathered if its shorter side is over the one, and its longer the other
+THIN, PACKED_DEPTH = 130, 64  # from this M N / (M + N) in a batch, and this K, its pieces are better packed
 
 
 def fitted(problem: Problem, target: Target) -> Schedule | None:
     if problem.slices or problem.operator.rounds > 1:
         return None
-    if problem.count <= target.sms:
-        return _brief(problem, target)
-    core = (*problem.tensor_cores[-1:], "scalar")[0]
-    if (found := _small(problem) or _odd(problem, target)) is None:
+    if (found := (_whole(problem) if problem.count > target.sms else None) or _covering(problem, target)) is None:
         return None
-    tile, stages = found
+    (tile, stages), core = found, (*problem.tensor_cores[-1:], "scalar")[0]
     warps = tile[0] // UNIT, 1
     return attrs.evolve(NAIVE, core=core, tile=tile, warps=warps, stages=stages, vector=16, shared=Swizzled())
 
 
-def snug(problem: Problem, schedule: Schedule) -> Schedule | None:
-    """The model's tiles have columns in steps of 32. This has 16 fewer, if as many tiles then still cover them."""
-    (rows, columns, depth), right = schedule.tile, problem.sides(schedule.swap)[1]
-    is_plain = problem.operator == Product() and not (schedule.inline or problem.groups or problem.reductions)
-    if not (is_plain and schedule.core == "wgmma" and right.inner and problem.k >= SNUG_DEPTH and columns > 4 * UNIT):
-        return None
-    before, after = (ceil_div(right.shape[-2], schedule.cluster[1] * x) for x in (columns, columns - UNIT))
-    return attrs.evolve(schedule, tile=(rows, columns - UNIT, depth)) if before == after else None
+def is_split_in_loop(sizes: Sequence[int], count: int, target: Target) -> bool:
+    """For a batch of float32 with this M, N and K: whether its numbers are best split as they are gathered."""
+    m, n, k = sizes
+    is_broad = min(m, n) > SPLIT_SIDES[0] and max(m, n) > SPLIT_SIDES[1]
+    is_thin = m * n < (m + n) * THIN or k < PACKED_DEPTH
+    return is_broad and is_thin and _is_middling(sizes, count, target) and not _fills_tiles(sizes)
 
 
-def _brief(problem: Problem, target: Target) -> Schedule | None:
-    """A small complex product that is split: packing its twelve planes would take as long as multiplying them."""
-    operator, (m, n) = problem.operator, problem.shape[-2:]
-    if not (isinstance(operator, Combination) and operator.operator == Split() and problem.is_divisible):
-        return None
-    tile, tiles = (BRIEF_SIDE,) * 3, problem.count * ceil_div(m, BRIEF_SIDE) * ceil_div(n, BRIEF_SIDE)
-    parts = min(ceil_div(problem.k, 2 * BRIEF_SIDE), 2 * target.sms // (tiles or 1))
-    if problem.k > min(BRIEF_PART * parts, BRIEF_DEPTH) or tiles * parts <= target.sms:
-        return None
-    return attrs.evolve(NAIVE, core="mma", tile=tile, warps=(2, 2), stages=3, split=parts, vector=16, shared=Swizzled())
+def _is_middling(sizes: Sequence[int], count: int, target: Target) -> bool:
+    m, n, k = sizes
+    return UNIT < min(m, n) <= max(m, n) <= MAX_COVERED and k > 0 and count * m * n >= LEAST_RESULTS * target.sms
 
 
-def _small(problem: Problem) -> tuple[tuple[int, int, int], int] | None:
+def _fills_tiles(sizes: Sequence[int]) -> bool:
+    m, n, _ = sizes
+    return math.gcd(*sizes) % 4 == 0 and m * n >= FULL * round_up(max(m, n), 128) * round_up(min(m, n), 64)
+
+
+def _cover(size: int, *limits: int) -> int:
+    """The side of the fewest equal tiles within a limit: the first of those that overhangs least."""
+    sides = (round_up(ceil_div(size, ceil_div(size, most)), UNIT) for most in limits)
+    return int(min(sides, key=lambda side: round_up(size, side)))
+
+
+def _alignment(problem: Problem) -> int:
+    return min(0 if view is None else vector_bytes(view, x.inner) for x in (problem.a, problem.b) for view in x.views)
+
+
+def _whole(problem: Problem) -> Fit | None:
     (m, n), sizes = problem.shape[-2:], [[dtype.itemsize for dtype in x.dtypes] for x in (problem.a, problem.b)]
     tile = round_up(m, UNIT), round_up(n, UNIT), round_up(problem.k, 2 * UNIT if 1 in sizes[1] else UNIT)
-    small = (
-        0 < min(tile) <= max(tile) <= MAX_SIDE
-        and (tile[0] * sum(sizes[0]) + tile[1] * sum(sizes[1])) * tile[2] <= MAX_BYTES
-    )
-    return (tile, 1) if small else None
+    is_small = max(tile) <= MAX_SIDE and (tile[0] * sum(sizes[0]) + tile[1] * sum(sizes[1])) * tile[2] <= MAX_BYTES
+    is_gathered = problem.a.dtypes[0] in HALVES and problem.is_plain and _alignment(problem) < 4
+    return (tile, 1) if min(tile) > 0 and (is_small or (is_gathered and max(tile) <= MAX_GATHERED)) else None
 
 
-def _odd(problem: Problem, target: Target) -> tuple[tuple[int, int, int], int] | None:
-    dtype, operands = problem.types.factor, (problem.a, problem.b)
-    side = odd_side((*problem.shape[-2:], problem.k), problem.count, dtype, target)
-    if problem.operator == Split():
-        return ((64, side, UNIT), 2) if side in SPLIT_SIDES else None
-    if problem.operator != Product() or problem.is_retry or any(x.dtypes != (dtype,) for x in operands):
+def _covering(problem: Problem, target: Target) -> Fit | None:
+    m, n, _ = sizes = *problem.shape[-2:], problem.k
+    if problem.operator == Split() and is_split_in_loop(sizes, problem.count, target):
+        rows = min(96, 64, key=lambda most: round_up(m, most))  # five warps take as long as six
+        return (_cover(m, rows), _cover(n, 128, 96, 144), UNIT), 2
+    if problem.is_retry or not (problem.is_plain and _is_middling(sizes, problem.count, target)):
         return None
-    enough = 4 if dtype.itemsize == 2 else 16  # bytes in a vector, with which the model's choice is good
-    is_narrow = all(x.views[0] is not None and vector_bytes(x.views[0], x.inner) < enough for x in operands)
-    return _ODD.get((dtype, side)) if is_narrow else None
+    if problem.types.factor == f32 and not _fills_tiles(sizes):
+        return (_cover(m, 96), _cover(n, 96), UNIT), 3
+    if problem.types.factor == f64 and _alignment(problem) < 16:
+        return (_cover(m, 64), _cover(n, 80), UNIT), 3
+    return None

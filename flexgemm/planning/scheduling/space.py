@@ -23,6 +23,7 @@ DEEP_ROWS = 192  # a tile's rows and columns, up to which four stages of twice t
 MAX_STAGES = {"specialised": 8, "multistage": 3}
 ONE_WARP_BLOCKINGS = [((m, n), (1, 1), False) for m in (UNIT, 2 * UNIT) for n in (UNIT, 2 * UNIT)]
 SHALLOW, SHALLOW_AREA = 32, 128 * 192  # with so short a K, a larger tile would save no loads worth having
+FINE_DEPTH = 1536  # the K from which columns in steps of 16 repay their narrower stores
 CLUSTERS = (2, 1), (1, 2), (2, 2), (4, 1), (1, 4)
 BAND_ELEMENTS = 2048  # about the side of the square that one wave of large tiles covers
 
@@ -41,6 +42,7 @@ class Traits:
     hopper: bool
     shallow: bool  # its K is at most `SHALLOW`, so that a deeper stage would be mostly zeros
     tiny: bool  # it is a batch of matrices that one warp can take
+    steps: tuple[int, ...]  # of wgmma's columns, unswapped and swapped
 
     @classmethod
     def of(cls, problem: Problem, target: Target) -> "Traits":
@@ -51,20 +53,30 @@ class Traits:
         block = math.gcd(*(x.coarse.block for x in operands if x.coarse and not x.codes))
         codes, promoted = any(x.codes for x in operands), bool(problem.operator.scratch)
         tiny = problem.count > target.sms and max(problem.shape[-2:]) <= 2 * UNIT
-        return cls(
-            cores, max(sizes), len(sizes), sources, codes, block, promoted, target.has_wgmma, problem.k <= SHALLOW, tiny
-        )
+        kinds = sources, codes, block, promoted, target.has_wgmma, problem.k <= SHALLOW, tiny
+        return cls(cores, max(sizes), len(sizes), *kinds, _steps(problem))
 
 
-def blockings(core: str) -> Iterator[tuple[tuple[int, int], tuple[int, int], bool]]:
+def _steps(problem: Problem) -> tuple[int, ...]:
+    """Finer ones mean narrower stores, and narrower loads unless what supplies the columns runs along K."""
+    is_fine = problem.is_plain and not problem.reductions and problem.k >= FINE_DEPTH
+    return tuple(UNIT if is_fine and x.inner else 2 * UNIT for x in (problem.b, problem.a))
+
+
+def _is_fine(columns: Any) -> Any:
+    """Whether only those finer steps reach it."""
+    return (columns > UNIT) & (columns % (2 * UNIT) > 0)
+
+
+def blockings(core: str, step: int = 2 * UNIT) -> Iterator[tuple[tuple[int, int], tuple[int, int], bool]]:
     """A tile's rows and columns, its grid of warps, and whether it is for ping-pong.
 
-    wgmma takes all of a warpgroup's columns in one instruction, so warpgroups lie down the tile. Other cores load each
-    warp's fragments, so a warp's share is about square. `Swap` gives the transposes.
+    wgmma takes all of a warpgroup's columns in one instruction, so warpgroups lie down the tile, and its columns go by
+    `step`. Other cores load each warp's fragments, so a warp's share is about square. `Swap` gives the transposes.
     """
     if core == "wgmma":
         teams = [((4, 1), False), ((8, 1), False), ((4, 1), True), ((12, 1), False)]
-        shares = list(itertools.product((UNIT, 2 * UNIT), (UNIT, *range(2 * UNIT, MAX_TILE + 1, 2 * UNIT))))
+        shares = list(itertools.product((UNIT, 2 * UNIT), (UNIT, *range(2 * UNIT, MAX_TILE + 1, step))))
     else:  # with mma, two blocks of four warps on an SM do better than one of eight, which all wait at one barrier
         teams = [(grid, False) for grid in ((4, 1), (2, 2), *[(4, 2)] * (core != "mma"))]
         widths = UNIT, 2 * UNIT, 3 * UNIT, 4 * UNIT, 8 * UNIT
@@ -113,7 +125,10 @@ def _rows(traits: Traits, wanted: Schedule) -> Iterator[tuple[Any, ...]]:
                 for cluster, swap, pack in itertools.product(clusters, either("swap", False, True), packs)
                 for inline in either("inline", False, *[True] * (traits.sources[swap] and core in ("wgmma", "mma")))
             ]
-            for sides, grid, turns in (*blockings(core), *ONE_WARP_BLOCKINGS * (traits.tiny and not specialised)):
+            fine = [way for way in ways if traits.steps[way[2]] == UNIT and way[0] <= 2]  # each sharer loads 8 rows
+            tiny = ONE_WARP_BLOCKINGS * (traits.tiny and not specialised)
+            for sides, grid, turns in (*blockings(core, min(traits.steps)), *tiny):
+                allowed = fine if core == "wgmma" and _is_fine(sides[1]) else ways
                 if traits.shallow and math.prod(sides) > SHALLOW_AREA and not (wanted.tile or wanted.warps):
                     continue
                 for tile in either("tile", *((*sides, depth) for depth in _depths(core, loop, *sides, traits))):
@@ -122,7 +137,7 @@ def _rows(traits: Traits, wanted: Schedule) -> Iterator[tuple[Any, ...]]:
                     )
                     (pingpong,) = either("pingpong", turns)
                     limit = register_limit(Schedule(loop=loop, warps=warps, pingpong=pingpong))
-                    yield from ((CORES.index(core), specialised, *tile, *warps, pingpong, limit, *way) for way in ways)
+                    yield from ((CORES.index(core), specialised, *tile, *warps, pingpong, limit, *x) for x in allowed)
 
 
 @attrs.define(eq=False, slots=False)
@@ -141,6 +156,8 @@ class Space:
         )
         self.team_warps, self.cluster_blocks, self.area = down * across, ways[0] * ways[1], m * n
         self.hops = np.log2(self.cluster_blocks)
+        self.is_fine = (self.kind == CORES.index("wgmma")) & _is_fine(n)
+        self.is_one_group = (self.team_warps == 4) & ~self.pingpong
         # For A, and for B: its rows in a tile, the blocks that lie along those, and the blocks that share its tile.
         pairs = (m, n), self.cluster, self.cluster[::-1]
         self.operands: Any = [[np.where(self.swap == operand, x, y) for x, y in pairs] for operand in (0, 1)]
