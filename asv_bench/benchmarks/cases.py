@@ -12,10 +12,10 @@ from .contractions import contractions
 from .fusion import fused, paper
 from .groups import engines, group_calls, grouped, inception
 from .interfaces import interfaces
-from .many import batched, gradients, ragged
+from .many import batched, gradients, middling, ragged
 from .number_types import dgemm, double, fp8, int8, single, weights
 from .products import TRANSPOSES, product
-from .schedules import ampere, decode, deep, derivation, mixed, thin
+from .schedules import ampere, decode, deep, derivation, mixed, thin, wide
 from .training import training
 
 # (N, K) of each projection, with the query, key and value fused, and the gate and up likewise.
@@ -64,9 +64,9 @@ def host(draw: random.Random | None) -> Iterator[Case]:
     yield from group_calls(draw)
 
 
-SCHEDULES = mixed, decode, thin, deep, ampere, derivation
+SCHEDULES = mixed, wide, decode, thin, deep, ampere, derivation
 NUMBERS = single, double, dgemm, int8, fp8, weights
-MANY = batched, grouped, engines, inception, ragged, gradients, contractions
+MANY = batched, middling, grouped, engines, inception, ragged, gradients, contractions
 FAMILIES = {
     family.__name__: family
     for family in (

@@ -49,12 +49,12 @@ def with_tf32(a: Any, b: Any) -> Any:
         torch.backends.cuda.matmul.allow_tf32 = False
 
 
-def operands(m: int, n: int, k: int, dtype: str, transposes: str) -> tuple[Any, Any]:
+def operands(m: int, n: int, k: int, dtype: str, transposes: str, *batch: int) -> tuple[Any, Any]:
     import torch
 
     def draw(rows: int, columns: int, transposed: bool) -> Any:
         shape = (columns, rows) if transposed else (rows, columns)
-        x = torch.randn(shape, device="cuda", dtype=getattr(torch, TYPES[dtype]))
-        return x.T if transposed else x
+        x = torch.randn(*batch, *shape, device="cuda", dtype=getattr(torch, TYPES[dtype]))
+        return x.mT if transposed else x
 
     return draw(m, k, transposes[0] == "T"), draw(k, n, transposes[1] == "T")

@@ -6,17 +6,18 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 
 from .case import OURS, Case, Trial
-from .data import TYPES, product_error
+from .data import operands, product_error
+from .products import TRANSPOSES
 
 BATCH_BYTES = 2**26
 
 
-def _batch(dtype: str, count: int, n: int) -> Trial:
+def _batch(dtype: str, count: int, m: int, n: int, k: int, transposes: str = "NN") -> Trial:
     import torch
 
     import flexgemm as fg
 
-    a, b = torch.randn(2, count, n, n, device="cuda", dtype=getattr(torch, TYPES[dtype]))
+    a, b = operands(m, n, k, dtype, transposes, count)
     return Trial({OURS: lambda: fg.matmul(a, b), "cuBLAS": lambda: torch.bmm(a, b)}, product_error(a, b))
 
 
@@ -26,8 +27,19 @@ def batched(draw: random.Random | None) -> Iterator[Case]:
         n = draw.randint(size // 2 + 1, size) if draw else size
         each = 3 * n * n * int(dtype.lstrip("bf")) // 8
         count = min(BATCH_BYTES // each, 2**18)
-        build, group = functools.partial(_batch, dtype, count, n), f"{dtype} {count} of {n} x {n} x {n}"
+        build, group = functools.partial(_batch, dtype, count, n, n, n), f"{dtype} {count} of {n} x {n} x {n}"
         yield Case("batched", group, "NN", build, 2 * count * n**3, count * each, cold=True)
+
+
+def middling(draw: random.Random | None) -> Iterator[Case]:
+    """64 MiB of matrices, each side of which is any number from 20 to 320."""
+    draw = draw or random.Random(0)
+    for dtype, _ in itertools.product(("bf16", "f32", "f64", "c64", "c128"), range(10)):
+        (m, n, k), transposes = (int(20 * 16 ** draw.random()) for _ in "mnk"), draw.choice(TRANSPOSES)
+        each = (m * k + k * n + m * n) * int(dtype.lstrip("bfc")) // 8
+        count = BATCH_BYTES // each
+        build, variant = functools.partial(_batch, dtype, count, m, n, k, transposes), f"{m} x {n} x {k} {transposes}"
+        yield Case("middling", dtype, variant, build, 2 * count * m * n * k, count * each, cold=True)
 
 
 def _experts(sizes: list[int], n: int, k: int) -> Trial:

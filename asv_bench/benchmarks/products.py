@@ -32,5 +32,5 @@ def product(
         contenders = {OURS: lambda: fg.matmul(a, b, **fields), "cuBLAS": lambda: torch.matmul(a, b)}
         return Trial(contenders, product_error(a, b), tune=lambda: fg.Gemm(**fields).tune(a, b))
 
-    size, group = int(dtype.lstrip("bf")) // 8, f"{label} {m} x {n} x {k}".strip()
+    size, group = int(dtype.lstrip("bfc")) // 8, f"{label} {m} x {n} x {k}".strip()
     return Case(family, group, f"{dtype} {transposes}", build, 2 * m * n * k, size * (m * k + k * n + m * n), **options)

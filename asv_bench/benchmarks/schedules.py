@@ -5,6 +5,8 @@ import math
 import random
 from collections.abc import Iterator
 
+import attrs
+
 from .case import Case
 from .products import TRANSPOSES, product
 
@@ -21,6 +23,15 @@ def mixed(draw: random.Random | None) -> Iterator[Case]:
     for _ in range(100):
         sizes = [8 * round(2 ** draw.uniform(3, 11)) for _ in "mnk"]
         yield product("mixed", "", *sizes, draw.choice(HALVES), draw.choice(TRANSPOSES))
+
+
+def wide(draw: random.Random | None) -> Iterator[Case]:
+    """In the wider types, each size is log-uniform from 32 to 4096, and is any number."""
+    draw = draw or random.Random(0)
+    for dtype, _ in itertools.product(("f32", "f64", "c64", "c128"), range(15)):
+        m, n, k = (round(2 ** draw.uniform(5, 12)) for _ in "mnk")
+        case = product("wide", "", m, n, k, dtype, transposes := draw.choice(TRANSPOSES))
+        yield attrs.evolve(case, group=dtype, variant=f"{case.group} {transposes}")
 
 
 def decode(draw: random.Random | None) -> Iterator[Case]:

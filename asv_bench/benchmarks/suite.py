@@ -53,6 +53,16 @@ class Mixed(_Family):
         return self.measured()
 
 
+class Wide(_Family):
+    def setup_cache(self) -> Times:
+        return self.measured()
+
+
+class Middling(_Family):
+    def setup_cache(self) -> Times:
+        return self.measured()
+
+
 class Single(_Family):
     def setup_cache(self) -> Times:
         return self.measured()
