@@ -17,6 +17,7 @@ INLINE, INLINE_ELEMENT, UNPACK_ELEMENT = 0.01, 4.5e-6, 1.8e-5  # a share of a st
 PAUSES = 1.5  # in ping-pong, if a team stops between its products, for no other multiplies meanwhile
 PIECES = 1.07  # a stage that is summed apart waits for each strip of its rows
 ACROSS = 1.05  # the scalar core's loop is scheduled worse if only its left operand runs along K
+FINE = 1.02  # columns in steps of 16 gain less than their tiles' sizes suggest
 SPILLS = 2
 
 # One step's loads, which are counted in lines of 128 bytes

@@ -251,6 +251,7 @@ class Model:
         )
         time = space.area * depth * (term_times(problem, self.target) * c.SLOWDOWN * self.target.sms)[kind]
         time *= (1 + c.SMALL[kind] * fragments) * np.where(space.specialised, 1, c.OWN_LOADS[kind])
+        time *= np.where(space.is_fine, c.FINE, 1)
         if problem.operator.scratch:
             time *= np.where((kind == c.WGMMA) & (rows > STRIP * down), c.PIECES, 1)
         if problem.a.inner != problem.b.inner and kind[0] == c.SCALAR:

@@ -13,8 +13,10 @@ from ...backends import Target
 from ...kernels.order import band_axis
 from ...kernels.schedule import CORES, Schedule
 from ...lang import Swizzled
+from ...lang.dtypes import HALVES
 from ...lang.isa.threads import WARP
 from ..problem import Problem
+from ..routing import has_whole_rows
 from .budgets import LEAST_SPARE, register_limit, widest_wgmma
 from .rules import MAX_TILE, UNIT
 
@@ -60,6 +62,8 @@ class Traits:
 def _steps(problem: Problem) -> tuple[int, ...]:
     """Finer ones mean narrower stores, and narrower loads unless what supplies the columns runs along K."""
     is_fine = problem.is_plain and not problem.reductions and problem.k >= FINE_DEPTH
+    is_fine &= all(x.dtypes[0] in HALVES for x in (problem.a, problem.b, *problem.results))
+    is_fine &= all(map(has_whole_rows, problem.results))
     return tuple(UNIT if is_fine and x.inner else 2 * UNIT for x in (problem.b, problem.a))
 
 
