@@ -197,6 +197,35 @@ def test_aligned_and_larger_matrices_are_left_to_the_model(dtype, side):
     assert fg.Gemm().plan(x, x, arch="H100").schedule.loop == "specialised"
 
 
+def test_a_gated_batch_is_split_as_it_is_gathered(rng):
+    def gated(acc):
+        return acc[..., ::2] * acc[..., 1::2]
+
+    x = np.empty((500, 100, 100), "f4")
+    plan = fg.Gemm(epilogue=gated).plan(x, x, arch="H100")
+    assert plan.schedule.tile == (64, 64, 16) and plan.workspace_bytes < 1024
+    checked_product(*small(rng, (2, 2, 70, 70), "f4"), dtype="f4", epilogue=gated, schedule=plan.schedule)
+
+
+@pytest.mark.parametrize("precision", ["highest", "high"])
+@pytest.mark.parametrize(("dtype", "shape"), [("f4", (500, 100, 100)), ("c8", (256, 256)), ("c8", (400, 400))], ids=str)
+def test_a_plans_own_schedule_gives_the_same_method(dtype, shape, precision):
+    x = np.empty(shape, dtype)
+    plan = fg.Gemm(precision=precision).plan(x, x, arch="H100")
+    assert fg.Gemm(precision=precision, schedule=plan.schedule).plan(x, x, arch="H100").operator == plan.operator
+
+
+def test_a_given_tile_may_be_too_large_for_interleaved_sums():
+    x = np.empty((256, 256), "c8")
+    assert fg.Gemm(schedule=fg.Schedule(tile=(128, 128, 16))).plan(x, x, arch="H100").schedule.core == "wgmma"
+
+
+def test_a_batch_of_outer_products_is_not_split():
+    assert (
+        fg.Gemm().plan(np.empty((500, 100, 1), "f4"), np.empty((500, 1, 100), "f4"), arch="H100").workspace_bytes == 0
+    )
+
+
 def test_a_heavy_epilogue_keeps_its_registers_in_a_batch():
     x = np.empty((500, 101, 101), "f2")
     plan = fg.Gemm(epilogue=lambda acc: np.tanh(acc) * np.exp(acc)).plan(x, x, arch="H100")

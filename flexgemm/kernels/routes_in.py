@@ -168,7 +168,7 @@ class AsyncIn(RouteIn):
         layout, size, (problem, row, end) = self.layout, self.layout.dtype.itemsize, source
         count, copy = self.vector_bytes // size, async_copy(self.vector_bytes, self.whole, self.cached)
         width, height = layout.ordered(self.shape[0], self.shape[1] if end is None else end)
-        for i, j in group.cover(layout, count, at_once=32):
+        for i, j in group.cover(layout, count):
             index, (inner, outer) = (*problem, row + i, k + j), layout.ordered(row + i, k + j)
             if self.whole:
                 valid = (outer < height) & (inner < width)

@@ -60,7 +60,7 @@ def _halves(sums: Value) -> list[Value]:
 
 
 class _ComplexCore:
-    """What an operator on real numbers takes for a core with twice the rows."""
+    """To a real operator, a core that sums complex numbers looks like one with twice the rows."""
 
     def __init__(self, core: Core) -> None:
         rows, columns = core.placement.shape
@@ -73,7 +73,7 @@ class _ComplexCore:
     def accumulator(self) -> _Sums:
         return _Sums(self.core)
 
-    pieces = WarpGrid.pieces
+    pieces = WarpGrid.pieces  # which needs only `accumulator`
 
 
 @attrs.frozen

@@ -107,11 +107,13 @@ def _single(spec: Spec, factors: Factors, target: Target, interleaved: bool) -> 
     batched = THIN_COMPLEX if len(factors.sums) > 1 else THIN
     thin = m * n < (m + n) * (batched if count > 1 else THIN_UNCACHED * ((m + n) * k > CACHED))
     terms = 0 if thin else count * m * n * k * sum(map(len, factors.sums))
+    split_from = INTERLEAVED_SPLIT_FROM if interleaved and spec.schedule.tile is None else SPLIT_FROM
     pays, scaling_pays = (
         terms >= least and min(m, n) >= size and k >= PACKED_DEPTH and capability in SPLIT_CAPABILITIES
-        for least, size in (INTERLEAVED_SPLIT_FROM if interleaved else SPLIT_FROM, SCALED_SPLIT_FROM)
+        for least, size in (split_from, SCALED_SPLIT_FROM)
     )
-    if factors.a.dtype == factors.b.dtype == f32 and not (spec.schedule.given or factors.matrices.slices):
+    may_fit = spec.schedule.core or not spec.schedule.given  # a plan's own schedule must give the same method
+    if may_fit and factors.a.dtype == factors.b.dtype == f32 and not factors.matrices.slices:
         is_fitted = factors.matrices.groups is None and is_split_in_loop(factors.sizes, count, target)
         pays = pays or (is_fitted and capability in SPLIT_CAPABILITIES)
     if group := factors.matrices.member:
@@ -136,7 +138,10 @@ def _double(spec: Spec, factors: Factors, rates: Rates) -> Operator:
 
 
 def _is_interleaved(spec: Spec, factors: Factors, types: Types) -> bool:
-    """Whether both are arrays of the complex type that is summed, which a core can then take as they lie."""
+    """Whether both are arrays of the complex type that is summed, which a core can then take as they lie.
+
+    In complex128, only the tensor cores have registers enough for that.
+    """
     if types.factor not in (f32, f64) or (types.factor == f64 and spec.schedule.core == "scalar"):
         return False
     views = (

@@ -22,6 +22,7 @@ from ..routing import has_whole_rows, inlined, output, stage_layouts
 
 MAX_WARPS = 16  # that multiply
 LEAST_SPARE = 32  # registers that a thread needs beside its accumulators
+LIGHT = 8  # an epilogue with fewer instructions for an element needs no registers to speak of
 
 
 @memoised
@@ -62,7 +63,7 @@ def comfortable_registers(problem: Problem, space: Any) -> Any:
     operator, weight, sizes = problem.operator, problem.epilogue.weight, [x.dtypes[0].itemsize for x in problem.results]
     several = operator.accumulators + operator.scratch > 1
     reads = any(isinstance(x, Tensor) for x in problem.epilogue.arguments)
-    is_plain = weight < 8 and sizes in ([], [1], [2]) and not reads
+    is_plain = weight < LIGHT and sizes in ([], [1], [2]) and not reads
     ragged = not all(map(has_whole_rows, problem.results))
     fiddly = space.swap & (space.tile[1] % 64 > 0) & ragged  # narrow patches
     usual = np.where(~space.inline & ~fiddly & is_plain, 40, 80) + 32 * (
@@ -74,7 +75,7 @@ def comfortable_registers(problem: Problem, space: Any) -> Any:
         if type(summing) is Promoted and not summing.compensated:  # it has just one real product's fragments
             loading = np.where(space.specialised & (space.kind == CORES.index("dmma")), usual + 32, loading)
         return np.where(space.kind == CORES.index("wgmma"), usual - scratch_registers(problem, space), loading)
-    is_lean = type(operator) is Product and weight < 8 and not problem.reductions
+    is_lean = type(operator) is Product and weight < LIGHT and not problem.reductions
     is_lean &= {*problem.a.dtypes, *problem.b.dtypes} == {f32}
     is_light = problem.accumulator.itemsize == 4 and several and weight <= HEAVY
     return np.where(

@@ -8,16 +8,15 @@ from ...kernels.schedule import Schedule
 from ...lang.fragment import STRIP
 from ...operators import Split
 from ..problem import Problem
-from .budgets import accumulator_registers, register_limit
+from .budgets import LIGHT, accumulator_registers, register_limit
 
 # The warps that are worth having on an SM, and the registers that a thread needs beside its accumulators.
 CROWDS = {"mma": (16, 64), "dmma": (12, 88), "scalar": (16, 80)}
 SPLIT_CROWDS = {4: (12, 112), 5: (10, 96), 6: (12, 96)}  # by a block's warps: with fewer, each gathers more
-LIGHT = 8  # an epilogue's instructions for an element
 
 
 def _is_small(problem: Problem, schedule: Schedule) -> bool:
-    """Whether a block of a batch has a warp to each 16 rows, and a light epilogue."""
+    """Whether a block of a batch has a warp to each 16 rows, a light epilogue, and all of K to itself."""
     is_stacked = schedule.loop == "multistage" and schedule.warps == (schedule.tile[0] // STRIP, 1)
     is_light = problem.epilogue.weight < LIGHT and len(problem.results) == 1 and not problem.reductions
     return is_stacked and is_light and problem.count > 1 and not (schedule.shares_k or any(problem.k_ranges))
@@ -31,13 +30,15 @@ def is_one_step(problem: Problem, schedule: Schedule) -> bool:
 
 def resident_blocks(problem: Problem, schedule: Schedule) -> int:
     """How many must fit on an SM, which caps their registers."""
+    if not _is_small(problem, schedule):
+        return 1
     if problem.operator == Split() and schedule.team_warps in SPLIT_CROWDS:
         warps, spare = SPLIT_CROWDS[schedule.team_warps]
     elif is_one_step(problem, schedule) or (problem.is_plain and schedule.core in ("dmma", "scalar")):
         warps, spare = CROWDS[schedule.core]
     else:
         return 1
-    counts = range(warps // schedule.team_warps * _is_small(problem, schedule), 1, -1)
+    counts = range(warps // schedule.team_warps, 1, -1)
     least = accumulator_registers(problem, schedule) + spare
     return next((count for count in counts if register_limit(schedule, count) >= least), 1)
 

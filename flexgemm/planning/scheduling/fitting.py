@@ -15,6 +15,7 @@ from ...kernels.schedule import Schedule
 from ...lang import Swizzled, ceil_div, round_up
 from ...lang.dtypes import HALVES, f32, f64
 from ...operators import Split
+from ...operators.combination import Combination
 from ..problem import Problem
 from .derivations import NAIVE
 from .rules import UNIT
@@ -22,7 +23,7 @@ from .rules import UNIT
 Fit = tuple[tuple[int, int, int], int]  # a tile, and stages
 
 MAX_SIDE, MAX_BYTES = 64, 40 * 1024  # of a matrix that one tile takes whole, and of that tile
-MAX_GATHERED = 160  # that side, for 16-bit floats that are loaded an element at a time
+MAX_GATHERED = 160  # that side, for 16-bit floats, if either operand is loaded an element at a time
 MAX_COVERED, LEAST_RESULTS = 320, 10_000  # of a matrix that several tiles cover; and a batch's results for each SM
 FULL = 0.85  # the share of the model's 128 x 64 tiles from which an aligned float32 matrix is left to them
 SPLIT_SIDES = 64, 80  # float32 is split as it is gathered if its shorter side is over the one, and its longer the other
@@ -42,7 +43,7 @@ def fitted(problem: Problem, target: Target) -> Schedule | None:
 def is_split_in_loop(sizes: Sequence[int], count: int, target: Target) -> bool:
     """For a batch of float32 with this M, N and K: whether its numbers are best split as they are gathered."""
     m, n, k = sizes
-    is_broad = min(m, n) > SPLIT_SIDES[0] and max(m, n) > SPLIT_SIDES[1]
+    is_broad = min(m, n) > SPLIT_SIDES[0] and max(m, n) > SPLIT_SIDES[1] and k > UNIT
     is_thin = m * n < (m + n) * THIN or k < PACKED_DEPTH
     return is_broad and is_thin and _is_middling(sizes, count, target) and not _fills_tiles(sizes)
 
@@ -77,9 +78,13 @@ def _whole(problem: Problem) -> Fit | None:
 
 def _covering(problem: Problem, target: Target) -> Fit | None:
     m, n, _ = sizes = *problem.shape[-2:], problem.k
-    if problem.operator == Split() and is_split_in_loop(sizes, problem.count, target):
-        rows = min(96, 64, key=lambda most: round_up(m, most))  # five warps take as long as six
-        return (_cover(m, rows), _cover(n, 128, 96, 144), UNIT), 2
+    operator, ways = problem.operator, 1
+    if isinstance(operator, Combination) and len(problem.a.dtypes) < len(problem.b.dtypes):
+        ways, operator = len(operator.sums), operator.operator  # so many of B's columns make one of the result's
+    if operator == Split() and is_split_in_loop((m, ways * n, problem.k), problem.count, target):
+        # Five warps load an SM's four quarters as six do, so tiles of 80 rows are counted as 96.
+        rows = 96 if round_up(m, 96) <= round_up(m, 64) else 64
+        return (_cover(m, rows), _cover(n, *(ceil_div(x, ways) for x in (128, 96, 144))), UNIT), 2
     if problem.is_retry or not (problem.is_plain and _is_middling(sizes, problem.count, target)):
         return None
     if problem.types.factor == f32 and not _fills_tiles(sizes):

@@ -55,8 +55,8 @@ class Traits:
         block = math.gcd(*(x.coarse.block for x in operands if x.coarse and not x.codes))
         codes, promoted = any(x.codes for x in operands), bool(problem.operator.scratch)
         tiny = problem.count > target.sms and max(problem.shape[-2:]) <= 2 * UNIT
-        kinds = sources, codes, block, promoted, target.has_wgmma, problem.k <= SHALLOW, tiny
-        return cls(cores, max(sizes), len(sizes), *kinds, _steps(problem))
+        hopper, shallow, steps = target.has_wgmma, problem.k <= SHALLOW, _steps(problem)
+        return cls(cores, max(sizes), len(sizes), sources, codes, block, promoted, hopper, shallow, tiny, steps)
 
 
 def _steps(problem: Problem) -> tuple[int, ...]:
