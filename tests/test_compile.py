@@ -42,6 +42,13 @@ def test_blocks_that_share_an_sm_spill_little_for_it(dtype, n):
     assert 2 * resources.threads * resources.registers <= 2**16 and resources.spilled_bytes <= 16
 
 
+@pytest.mark.parametrize("sizes", [(38, 292, 185), (27, 92, 141), (61, 63, 99), (79, 77, 99)], ids=str)
+def test_unaligned_columns_along_k_get_more_registers(sizes):
+    m, n, k = sizes
+    plan = fg.Gemm().plan(np.empty((900, m, k), "f4"), np.empty((900, n, k), "f4").mT, arch="sm_90a")
+    assert plan.schedule.core == "scalar" and plan.resources.registers > 128 and plan.resources.spilled_bytes <= 48
+
+
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
 @pytest.mark.parametrize("dtype", ["c8", "c16"])
 @pytest.mark.parametrize("sizes", [(256, 256, 256), (2048, 80, 800), (4096, 4096, 32)], ids=str)

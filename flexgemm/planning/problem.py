@@ -185,6 +185,11 @@ class Problem:
         return self.operator == Product() and is_whole and None not in (*self.a.views, *self.b.views)
 
     @property
+    def alignment(self) -> int:
+        """The bytes, up to 16, that the rows of both operands start on; 0 if either has no such rows."""
+        return min(0 if view is None else vector_bytes(view, x.inner) for x in (self.a, self.b) for view in x.views)
+
+    @property
     def is_divisible(self) -> bool:
         """Whether the sums over parts of K can simply be added."""
         operator = self.operator

@@ -40,6 +40,10 @@ def resident_blocks(problem: Problem, schedule: Schedule) -> int:
         return 1
     counts = range(warps // schedule.team_warps, 1, -1)
     least = accumulator_registers(problem, schedule) + spare
+    is_narrow = schedule.stages > 1 and problem.alignment < 16
+    if schedule.core == "scalar" and is_narrow and problem.sides(schedule.swap)[1].inner:
+        # Each column is then read four deep, beside the addresses of many narrow copies.
+        least = min(least + 2 * schedule.tile[1] // schedule.team_warps, max(least, register_limit(schedule, 2)))
     return next((count for count in counts if register_limit(schedule, count) >= least), 1)
 
 

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 import attrs
 
 from ...backends import Target
-from ...kernels.boxes import vector_bytes
 from ...kernels.schedule import Schedule
 from ...lang import Swizzled, ceil_div, round_up
 from ...lang.dtypes import HALVES, f32, f64
@@ -64,15 +63,11 @@ def _cover(size: int, *limits: int) -> int:
     return int(min(sides, key=lambda side: round_up(size, side)))
 
 
-def _alignment(problem: Problem) -> int:
-    return min(0 if view is None else vector_bytes(view, x.inner) for x in (problem.a, problem.b) for view in x.views)
-
-
 def _whole(problem: Problem) -> Fit | None:
     (m, n), sizes = problem.shape[-2:], [[dtype.itemsize for dtype in x.dtypes] for x in (problem.a, problem.b)]
     tile = round_up(m, UNIT), round_up(n, UNIT), round_up(problem.k, 2 * UNIT if 1 in sizes[1] else UNIT)
     is_small = max(tile) <= MAX_SIDE and (tile[0] * sum(sizes[0]) + tile[1] * sum(sizes[1])) * tile[2] <= MAX_BYTES
-    is_gathered = problem.a.dtypes[0] in HALVES and problem.is_plain and _alignment(problem) < 4
+    is_gathered = problem.a.dtypes[0] in HALVES and problem.is_plain and problem.alignment < 4
     return (tile, 1) if min(tile) > 0 and (is_small or (is_gathered and max(tile) <= MAX_GATHERED)) else None
 
 
@@ -89,6 +84,6 @@ def _covering(problem: Problem, target: Target) -> Fit | None:
         return None
     if problem.types.factor == f32 and not _fills_tiles(sizes):
         return (_cover(m, 96), _cover(n, 96), UNIT), 3
-    if problem.types.factor == f64 and _alignment(problem) < 16:
+    if problem.types.factor == f64 and problem.alignment < 16:
         return (_cover(m, 64), _cover(n, 80), UNIT), 3
     return None
