@@ -64,11 +64,8 @@ class _ComplexCore:
 
     def __init__(self, core: Core) -> None:
         rows, columns = core.placement.shape
-        self.core, self.dtype, self.placement = (
-            core,
-            core.dtype,
-            attrs.evolve(core.placement, shape=(2 * rows, columns)),
-        )
+        self.core, self.dtype = core, core.dtype
+        self.placement = attrs.evolve(core.placement, shape=(2 * rows, columns))
 
     def accumulator(self) -> _Sums:
         return _Sums(self.core)

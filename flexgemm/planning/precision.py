@@ -140,7 +140,7 @@ def _double(spec: Spec, factors: Factors, rates: Rates) -> Operator:
 def _is_interleaved(spec: Spec, factors: Factors, types: Types) -> bool:
     """Whether both are arrays of the complex type that is summed, which a core can then take as they lie.
 
-    In complex128, only the tensor cores have registers enough for that.
+    For complex128, `InterleavedProduct` is scheduled only on the tensor cores.
     """
     if types.factor not in (f32, f64) or (types.factor == f64 and spec.schedule.core == "scalar"):
         return False
