@@ -23,7 +23,7 @@ def assert_close(found, expected, tolerance=1e-4):
     assert jax.tree.structure(found) == jax.tree.structure(expected)
     for x, y in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
         assert isinstance(x, jax.Array) and (x.dtype, x.shape) == (y.dtype, y.shape)
-        np.testing.assert_allclose(np.float64(x), np.float64(y), atol=tolerance, rtol=tolerance)
+        np.testing.assert_allclose(np.complex128(x), np.complex128(y), atol=tolerance, rtol=tolerance)
 
 
 def gated(z):
