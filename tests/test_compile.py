@@ -46,7 +46,7 @@ def test_blocks_that_share_an_sm_spill_little_for_it(dtype, n):
 def test_unaligned_columns_along_k_get_more_registers(sizes):
     m, n, k = sizes
     plan = fg.Gemm().plan(np.empty((900, m, k), "f4"), np.empty((900, n, k), "f4").mT, arch="sm_90a")
-    assert plan.schedule.core == "scalar" and plan.resources.registers > 128 and plan.resources.spilled_bytes <= 48
+    assert plan.schedule.core == "scalar" and plan.resources.registers > 128 and plan.resources.spilled_bytes <= 16
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])

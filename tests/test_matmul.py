@@ -7,6 +7,7 @@ from sklearn.datasets import load_digits
 import flexgemm as fg
 
 from .support import Placed, assert_same, bf16, checked_product, e4m3, e5m2, exact, small
+from .test_schedules import operands
 
 
 @pytest.mark.parametrize("dtype", ["f2", "f4"])
@@ -182,9 +183,7 @@ def test_a_batch_of_small_matrices_has_tiles_of_their_size(dtype, sizes, tile, r
     ids=str,
 )
 def test_a_batch_of_middling_matrices_has_fitted_tiles(dtype, sizes, orders, core, tile, resident, rng):
-    m, n, k = sizes
-    a, b = (np.asarray(small(rng, x, dtype), order=order) for x, order in zip(((m, k), (k, n)), orders, strict=True))
-    a, b = (np.broadcast_to(x, (500, *x.shape)) for x in (a, b))
+    a, b = (np.broadcast_to(x, (500, *x.shape)) for x in operands(rng, *sizes, dtype, orders))
     plan = fg.Gemm().plan(a, b, arch="H100")
     assert (plan.schedule.core, plan.schedule.tile, plan.schedule.pack) == (core, tile, False)
     assert f"__launch_bounds__({2 * tile[0]}, {resident})" in plan.source
@@ -236,7 +235,7 @@ def test_a_deep_product_has_columns_in_steps_of_16(rng):
     def planned(k):
         return fg.Gemm().plan(np.empty((10440, k), "f2"), np.empty((592, k), "f2").T, arch="H100").schedule
 
-    assert planned(1936).tile[1] == 208 and planned(968).tile[1] % 32 == 0
+    assert not planned(1936).swap and planned(1936).tile[1] == 208 and planned(968).tile[1] % 32 == 0
     checked_product(small(rng, (200, 72), "f2"), small(rng, (216, 72), "f2").T, dtype="f2", schedule=planned(1936))
 
 
@@ -248,9 +247,9 @@ def test_a_long_thin_product_is_not_left_to_four_warps():
 @pytest.mark.parametrize("dtype", ["f2", "f8", "i1", "c8", "?"])
 def test_a_batch_of_tiny_matrices_takes_a_thread_for_each_element(dtype, rng):
     a, b, bias = small(rng, (150, 2, 3, 5), dtype), small(rng, (2, 5, 4), dtype), small(rng, 4, "f4")
-    for spec, operands in ((fg.Gemm(), ()), (fg.Gemm(epilogue=lambda acc, x: (acc + x).sum(-1)), (bias,))):
-        assert_same(spec(a, b, *operands), spec.reference(a, b, *operands))
-        assert {kernel.name for kernel in spec.plan(a, b, *operands).kernels} == {"fold"}
+    for spec, rest in ((fg.Gemm(), ()), (fg.Gemm(epilogue=lambda acc, x: (acc + x).sum(-1)), (bias,))):
+        assert_same(spec(a, b, *rest), spec.reference(a, b, *rest))
+        assert {kernel.name for kernel in spec.plan(a, b, *rest).kernels} == {"fold"}
 
 
 def test_out_may_be_the_memory_of_a_read_only_input():

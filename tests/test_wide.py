@@ -127,9 +127,9 @@ def test_default_plans_do_not_spill(arch, size):
 @pytest.mark.parametrize("loop", ["multistage", pytest.param("specialised", marks=pytest.mark.hopper)])
 @pytest.mark.parametrize("orders", ORDERS)
 @pytest.mark.parametrize("swap", [False, True])
-@pytest.mark.parametrize(("dtype", "k"), [("c8", 54), ("c8", 150), ("c16", 53), ("c16", 151)])
-def test_complex_numbers_are_loaded_as_they_lie(loop, orders, swap, dtype, k, rng):
-    a, b = operands(rng, 70, 42, k, dtype, orders)
+@pytest.mark.parametrize(("dtype", "n", "k"), [("c8", 42, 54), ("c8", 42, 150), ("c16", 41, 53), ("c16", 41, 151)])
+def test_complex_numbers_are_loaded_as_they_lie(loop, orders, swap, dtype, n, k, rng):
+    a, b = operands(rng, 70, n, k, dtype, orders)
     plan = checked_product(a * (1 + 2**-40 * (dtype == "c16")), b, schedule=fg.Schedule(loop=loop, swap=swap))
     assert len(plan.kernels) == 1 and plan.problem.a.dtypes == (dtype,)
     assert isinstance(plan.operator.operator, fg.operators.Promoted) == (k > 64)

@@ -17,6 +17,11 @@ TYPES = {
 }
 
 
+def itemsize(dtype: str) -> int:
+    """Of a type that is named by its bits."""
+    return int(dtype.lstrip("bfc")) // 8
+
+
 def product_error(
     a: Any, b: Any, slack: float = 1, dtype: Any = None, product: Any = operator.matmul, k: int = 0
 ) -> Callable[[Any], float]:

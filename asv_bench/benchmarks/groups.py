@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from .case import OURS, Case, Trial
-from .data import TYPES, product_error
+from .data import TYPES, itemsize, product_error
 
 Sizes = list[tuple[int, int, int]]  # M, N and K
 
@@ -94,7 +94,7 @@ def _group(sizes: Sizes, dtype: str, bind: Any = None, **options: Any) -> Trial:
 
 
 def group(family: str, label: str, variant: str, sizes: Sizes, dtype: str, build: Any = _group, **options: Any) -> Case:
-    moved = sum(m * k + k * n + m * n for m, n, k in sizes) * int(dtype.lstrip("bf")) // 8
+    moved = sum(m * k + k * n + m * n for m, n, k in sizes) * itemsize(dtype)
     operations, build = sum(2 * m * n * k for m, n, k in sizes), functools.partial(build, sizes, dtype)
     return Case(
         family, f"{dtype} {label}", variant, build, operations, moved, **{"cold": False, "calls": len(sizes)} | options

@@ -6,7 +6,7 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 
 from .case import OURS, Case, Trial
-from .data import operands, product_error
+from .data import itemsize, operands, product_error
 from .products import TRANSPOSES
 
 BATCH_BYTES = 2**26
@@ -25,7 +25,7 @@ def batched(draw: random.Random | None) -> Iterator[Case]:
     """As many matrices as make 64 MiB with their products, up to 2^18."""
     for dtype, size in itertools.product(("bf16", "f32", "f64"), (4, 8, 16, 32, 64, 128)):
         n = draw.randint(size // 2 + 1, size) if draw else size
-        each = 3 * n * n * int(dtype.lstrip("bf")) // 8
+        each = 3 * n * n * itemsize(dtype)
         count = min(BATCH_BYTES // each, 2**18)
         build, group = functools.partial(_batch, dtype, count, n, n, n), f"{dtype} {count} of {n} x {n} x {n}"
         yield Case("batched", group, "NN", build, 2 * count * n**3, count * each, cold=True)
@@ -36,7 +36,7 @@ def middling(draw: random.Random | None) -> Iterator[Case]:
     draw = draw or random.Random(0)
     for dtype, _ in itertools.product(("bf16", "f32", "f64", "c64", "c128"), range(10)):
         (m, n, k), transposes = (int(20 * 16 ** draw.random()) for _ in "mnk"), draw.choice(TRANSPOSES)
-        each = (m * k + k * n + m * n) * int(dtype.lstrip("bfc")) // 8
+        each = (m * k + k * n + m * n) * itemsize(dtype)
         count = BATCH_BYTES // each
         build, variant = functools.partial(_batch, dtype, count, m, n, k, transposes), f"{m} x {n} x {k} {transposes}"
         yield Case("middling", dtype, variant, build, 2 * count * m * n * k, count * each, cold=True)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .case import OURS, Case, Trial
-from .data import operands, product_error
+from .data import itemsize, operands, product_error
 
 TRANSPOSES = ("NN", "NT", "TN", "TT")  # of row-major A and B; a linear layer is NT
 
@@ -32,5 +32,5 @@ def product(
         contenders = {OURS: lambda: fg.matmul(a, b, **fields), "cuBLAS": lambda: torch.matmul(a, b)}
         return Trial(contenders, product_error(a, b), tune=lambda: fg.Gemm(**fields).tune(a, b))
 
-    size, group = int(dtype.lstrip("bfc")) // 8, f"{label} {m} x {n} x {k}".strip()
+    size, group = itemsize(dtype), f"{label} {m} x {n} x {k}".strip()
     return Case(family, group, f"{dtype} {transposes}", build, 2 * m * n * k, size * (m * k + k * n + m * n), **options)

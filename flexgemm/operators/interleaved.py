@@ -4,8 +4,9 @@ from typing import Any, ClassVar
 
 import attrs
 
-from ..lang import Tile, TileLayout, Value, variable
+from ..lang import Tile, TileLayout, Value
 from ..lang.dtypes import c128, f64, u64
+from ..lang.fragment import Placement
 from .base import Core, Operator, Stage
 from .cores.base import WarpGrid
 from .cores.scalar import ScalarCore
@@ -33,44 +34,28 @@ def _conjugated(parts: Value, i: Any, j: Any) -> Any:
     return (parts.view(u64) ^ (j % 2).astype(u64) << 63).view(f64)
 
 
-class _Sums:
-    """An accumulator of complex numbers: the real parts' rows, and below them the imaginary parts'."""
-
-    def __init__(self, core: Any) -> None:
-        rows, columns = core.placement.held
-        self.core, self.total = core, variable(0, core.dtype, shape=(2 * rows, columns), name="acc")
-
-    def add_product(self, a: Tile, b: Tile) -> None:
-        """On the tensor cores, parts lie side by side along K: the sums are `a . conj(b)` and `a . exchanged(b)`."""
-        core, (real, imaginary) = self.core, _halves(self.total)
-        if isinstance(core, ScalarCore):
-            return core.multiply_complex(real, imaginary, *core.sides(a, b))
-        core.multiply(real, *core.sides(_parts(a), _parts(b, function=_conjugated)))
-        core.multiply(imaginary, *core.sides(_parts(a), _parts(b, exchanged=True)))
-
-    def read(self) -> Value:
-        return self.total
-
-    def clear(self) -> None:
-        self.total[...] = 0
-
-
 def _halves(sums: Value) -> list[Value]:
     return [sums[: sums.shape[0] // 2], sums[sums.shape[0] // 2 :]]
 
 
-class _ComplexCore:
-    """To a real operator, a core that sums complex numbers looks like one with twice the rows."""
+class _ComplexCore(WarpGrid):
+    """To a real operator, it is `core` with twice the rows: the real parts', and below them the imaginary parts'."""
 
-    def __init__(self, core: Core) -> None:
-        rows, columns = core.placement.shape
-        self.core, self.dtype = core, core.dtype
-        self.placement = attrs.evolve(core.placement, shape=(2 * rows, columns))
+    def __init__(self, core: Any) -> None:
+        self.core, self.dtype, self.swap = core, core.dtype, False  # `core` puts the sides in order
 
-    def accumulator(self) -> _Sums:
-        return _Sums(self.core)
+    @property
+    def placement(self) -> Placement:
+        real: Placement = self.core.placement
+        return attrs.evolve(real, shape=(2 * real.shape[0], real.shape[1]))
 
-    pieces = WarpGrid.pieces  # which needs only `accumulator`
+    def multiply(self, total: Value, a: Tile, b: Tile) -> None:
+        """On the tensor cores, parts lie side by side along K: the sums are `a . conj(b)` and `a . exchanged(b)`."""
+        core, (real, imaginary) = self.core, _halves(total)
+        if isinstance(core, ScalarCore):
+            return core.multiply_complex(real, imaginary, *core.sides(a, b))
+        core.multiply(real, *core.sides(_parts(a), _parts(b, function=_conjugated)))
+        core.multiply(imaginary, *core.sides(_parts(a), _parts(b, exchanged=True)))
 
 
 @attrs.frozen
@@ -95,7 +80,7 @@ class InterleavedProduct(Operator):
         return 4
 
     def start(self, core: Core) -> Any:
-        return self.operator.start(_ComplexCore(core))  # type: ignore[arg-type]
+        return self.operator.start(_ComplexCore(core))
 
     def step(self, state: Any, stage: Stage) -> None:
         self.operator.step(state, stage)

@@ -65,6 +65,11 @@ class Matrix:
         )
 
     @property
+    def alignment(self) -> int:
+        """The bytes, up to 16, that its planes' rows start on; 0 if any has no such rows."""
+        return min(0 if view is None else vector_bytes(view, self.inner) for view in self.views)
+
+    @property
     def is_copyable(self) -> bool:
         """Whether `cp.async` can load it."""
         sizes = (
@@ -186,8 +191,7 @@ class Problem:
 
     @property
     def alignment(self) -> int:
-        """The bytes, up to 16, that the rows of both operands start on; 0 if either has no such rows."""
-        return min(0 if view is None else vector_bytes(view, x.inner) for x in (self.a, self.b) for view in x.views)
+        return min(self.a.alignment, self.b.alignment)
 
     @property
     def is_divisible(self) -> bool:

@@ -62,8 +62,8 @@ class Traits:
 def _steps(problem: Problem) -> tuple[int, ...]:
     """Finer ones mean narrower stores, and narrower loads unless what supplies the columns runs along K."""
     is_fine = problem.is_plain and not problem.reductions and problem.k >= FINE_DEPTH
-    is_fine &= all(x.dtypes[0] in HALVES for x in (problem.a, problem.b, *problem.results))
-    is_fine &= all(map(has_whole_rows, problem.results))
+    is_fine = is_fine and all(x.dtypes[0] in HALVES for x in (problem.a, problem.b, *problem.results))
+    is_fine = is_fine and all(map(has_whole_rows, problem.results))
     return tuple(UNIT if is_fine and x.inner else 2 * UNIT for x in (problem.b, problem.a))
 
 

@@ -17,7 +17,6 @@ import attrs
 
 from ...backends import Rates, Target
 from ...backends.cuda.compiler import cache_folder, private_folder
-from ...kernels.boxes import vector_bytes
 from ...kernels.schedule import Schedule
 from ...lang import Padded, Swizzled
 from ..problem import Matrix, Problem
@@ -53,8 +52,7 @@ def description(problem: Problem, wanted: Schedule) -> str:
     """What a schedule's speed depends on. Stored winners are found by it, so a change to it needs a new format."""
 
     def matrix(x: Matrix, axes: str) -> str:
-        loaded = [0 if view is None else vector_bytes(view, x.inner) for view in x.views]
-        kind = f"{x.codes.bits}-bit codes" if x.codes else "computed" if None in x.views else f"aligned {min(loaded)}"
+        kind = f"{x.codes.bits}-bit codes" if x.codes else "computed" if None in x.views else f"aligned {x.alignment}"
         return f"{'+'.join(map(str, x.dtypes))} along {axes[x.inner]}, {kind}{', scaled' * bool(x.coarse)}"
 
     work = " ".join(sorted(node.op for node in problem.epilogue.nodes if node.args))
